@@ -1,0 +1,1 @@
+"""The artifact: its manifest, checksums, verification and card."""

@@ -1,0 +1,122 @@
+"""manifest.json: what an artifact holds, where it came from and how it was checked."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from publisher.recipe.spec import CheckLevel, Precision, Sample, Variant
+
+FORMAT_VERSION = 1
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class FileEntry(Record):
+    size: int
+    sha256: str
+    xxh3: str
+
+
+class Origin(Record):
+    """An input, pinned. It holds no local path and no credentials.
+
+    `name` is a Hub id, a URL, or the last part of a local path. `fingerprint` changes when the content can.
+    """
+
+    kind: Literal["repo", "path", "url"]
+    name: str
+    fingerprint: str
+    revision: str | None = None
+    file: str | None = None
+    sha256: str | None = None
+
+
+class AppliedLora(Record):
+    origin: Origin
+    scale: float
+
+
+class Lineage(Record):
+    """Every input and every change on the way. Known without a download of weights and without torch."""
+
+    source: Origin
+    family: str | None = None
+    config: Origin | None = None
+    ema: bool = False
+    prediction_type: str | None = None
+    vae: Origin | None = None
+    loras: tuple[AppliedLora, ...] = ()
+    clip_skip: int | None = None
+    scheduler: str | None = None
+    components: tuple[str, ...] | None = None
+    safety_checker: bool = True
+
+
+class Port(Record):
+    """An input or output of a graph. `dtype` is numpy's name; a dimension is a number or an expression."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+
+
+class CheckResult(Record):
+    """`native` is false where the graph ran on the CPU in place of its target, fused operators expanded."""
+
+    provider: str
+    native: bool
+    runtime: str
+    cases: tuple[str, ...]
+    relative_error: float
+    tolerance: float
+    peak_activation: float | None = None
+    psnr: float | None = None
+
+
+class ComponentRecord(Record):
+    """`safeguards` are sentences for the card on what keeps a reduced precision safe."""
+
+    precision: Precision
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    fused: dict[str, int] = {}
+    safeguards: tuple[str, ...] = ()
+    check: CheckResult | None = None
+
+
+class SampleRecord(Record):
+    """Two pictures among the manifest's `card_files`."""
+
+    sample: Sample
+    picture: str
+    reference: str
+    psnr: float
+
+
+class Manifest(Record):
+    """`files` is the payload, which SHA256SUMS lists and `digest` (`sha256:...`) names.
+
+    `card_files` are the pictures that the card shows. `pipeline` is the diffusers class, None for a lone VAE.
+    `left_out` names the components that the source has and the artifact lacks.
+    """
+
+    format_version: int = FORMAT_VERSION
+    name: str
+    tag: str
+    license: str
+    digest: str
+    build_key: str
+    family: str | None
+    pipeline: str | None
+    variant: Variant
+    lineage: Lineage
+    tools: dict[str, str]
+    check: CheckLevel
+    minimum_onnxruntime: str | None
+    components: dict[str, ComponentRecord]
+    left_out: tuple[str, ...] = ()
+    samples: tuple[SampleRecord, ...] = ()
+    files: dict[str, FileEntry]
+    card_files: dict[str, FileEntry] = {}

@@ -1,0 +1,24 @@
+"""Where cached things live, and how they are named."""
+
+import json
+import os
+from pathlib import Path
+
+import platformdirs
+import xxhash
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get("PUBLISHER_CACHE") or platformdirs.user_cache_dir("publisher")).expanduser()
+
+
+def cache_area(name: str) -> Path:
+    """The folder for one kind of entry, such as `templates` or `components`."""
+    area = cache_root() / name
+    area.mkdir(parents=True, exist_ok=True)
+    return area
+
+
+def key_of(*parts: object) -> str:
+    """A name for JSON-like values that does not depend on the order of their keys."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())

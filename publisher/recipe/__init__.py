@@ -1,0 +1,1 @@
+"""Recipes and the catalogue: as written, and resolved."""
