@@ -1,0 +1,47 @@
+import functools
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+_ACCOUNT_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_OIDC_RESOURCE")
+_HUB_VARIABLES = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_XET_CACHE", "HF_HUB_OFFLINE")
+
+# huggingface_hub reads its environment once, on import, so this cannot wait for a fixture.
+_home = Path(tempfile.mkdtemp(prefix="publisher-tests-"))
+for _name in (*_ACCOUNT_VARIABLES, *_HUB_VARIABLES):
+    os.environ.pop(_name, None)
+os.environ |= {
+    "HF_HOME": str(_home / "huggingface"),
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_XET": "1",
+    "PUBLISHER_CACHE": str(_home / "cache"),
+}
+
+
+def pytest_unconfigure():
+    shutil.rmtree(_home, ignore_errors=True)
+
+
+@pytest.fixture
+def empty_cache(tmp_path_factory, monkeypatch):
+    """A cache of the test's own. Other tests share one, so that each graph is traced once."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("PUBLISHER_CACHE", str(folder))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(family)` is the folder of a tiny pipeline, or of a lone VAE for "vae". Copy it to change it."""
+
+    @functools.cache
+    def folder_of(family):
+        from tests import models
+
+        folder = tmp_path_factory.mktemp("tiny") / family
+        return models.make_vae(folder) if family == "vae" else models.make_pipeline(family, folder)
+
+    return folder_of
