@@ -1,0 +1,188 @@
+"""The kinds of value that recipes and the catalogue hold, each with its check and its JSON Schema."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, TypeVar
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    GetPydanticSchema,
+    PlainValidator,
+    StringConstraints,
+    TypeAdapter,
+    ValidationInfo,
+)
+
+from publisher.families import FAMILIES, NETWORK_OF
+from publisher.recipe import names, vocabulary
+from publisher.targets import TARGETS
+
+BOTH_VAE_HALVES = "vae"
+_COMPONENTS = (*NETWORK_OF, BOTH_VAE_HALVES)
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+Item = TypeVar("Item")
+# A lone value stands for a list of one.
+Several = Annotated[
+    list[Item],
+    BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
+    GetPydanticSchema(
+        get_pydantic_json_schema=lambda core, handler: {"anyOf": [(many := handler(core)), many["items"]]}
+    ),
+]
+
+
+def _read_by(function: Callable[[Any], Any], schema: dict[str, Any]) -> tuple[Any, ...]:
+    return PlainValidator(function), GetPydanticSchema(get_pydantic_json_schema=lambda *_: dict(schema))
+
+
+def one_of(choices: Iterable[str], spellings: Mapping[str, str] | None = None) -> tuple[Any, ...]:
+    valid = list(choices)
+    return _read_by(lambda given: vocabulary.choose(given, valid, spellings), {"enum": valid})
+
+
+def _named(problem_of: Callable[[str], str | None]) -> AfterValidator:
+    def check(name: str) -> str:
+        if problem := problem_of(name):
+            raise ValueError(f"not a usable name: {problem}.")
+        return name
+
+    return AfterValidator(check)
+
+
+def _target(given: object) -> str:
+    if isinstance(given, str) and given.strip().lower().startswith("rocm"):
+        raise ValueError("onnxruntime dropped its ROCm provider in 1.23. For AMD GPUs on Linux use migraphx.")
+    providers = {target.provider: name for name, target in reversed(TARGETS.items())}
+    return vocabulary.choose(given, TARGETS, {**providers, "dml": "directml", "trt": "tensorrt"})
+
+
+def _repo(given: str) -> str:
+    repo = re.sub(r"^(hf://|(https://)?(huggingface\.co|hf\.co)/)", "", given).removesuffix("/")
+    parts = repo.split("/")
+    if len(parts) != 2 or not all(re.fullmatch(r"\w[\w.-]{0,95}", part, re.ASCII) for part in parts):
+        raise ValueError(
+            "must be a Hub id such as stabilityai/sdxl-vae. "
+            "A file in it goes in `file`, a local one in `path`, and a link in `url`."
+        )
+    return repo
+
+
+def _revision(given: str) -> str:
+    if not re.fullmatch(r"[\w.+/-]{1,200}", given) or ".." in given:
+        raise ValueError("must be a commit id, a branch or a tag.")
+    return given.lower() if re.fullmatch(r"[0-9A-Fa-f]{40}|[0-9A-Fa-f]{64}", given) else given
+
+
+def _file_in_repo(given: str) -> str:
+    path = PurePosixPath(given.replace("\\", "/"))
+    if path.is_absolute() or ".." in path.parts or ":" in given or not path.parts or not given.isprintable():
+        raise ValueError("must be a path inside the repository, such as v1-5-pruned.safetensors.")
+    return str(path)
+
+
+def _url(given: str) -> str:
+    """No message repeats the URL, which may hold credentials."""
+    try:
+        parts = urlsplit(given)
+        secure = parts.scheme == "https" or (parts.scheme == "http" and parts.hostname in _LOOPBACK)
+        usable = secure and bool(parts.hostname) and parts.port != 0 and given.isprintable()
+    except ValueError:
+        usable = False
+    if not usable:
+        raise ValueError("must be a link that starts with https://.")
+    return given
+
+
+def _sha256(given: str) -> str:
+    digest = given.lower().removeprefix("sha256:")
+    if not re.fullmatch(r"[0-9a-f]{64}", digest):
+        raise ValueError("must be 64 hexadecimal digits, as `sha256sum FILE` prints them.")
+    return digest
+
+
+def local_path(given: str, folder: Path) -> Path:
+    """A path as written in a file of `folder`, on this system or on Windows."""
+    if "://" in given:
+        raise ValueError("must be a local path, not a link.")
+    if not given.isprintable() and re.search(r"[\x00-\x1f]", given):
+        raise ValueError(
+            "holds a control character. Put a Windows path in single quotes, or write it with '/'."
+        )
+    # Unlike Path.expanduser, this leaves the name of an unknown user as it is.
+    return (folder / os.path.expanduser(given.replace("\\", "/"))).resolve()  # noqa: PTH111
+
+
+def _existing(kind: str, exists: Callable[[Path], bool]) -> AfterValidator:
+    def check(given: str, info: ValidationInfo) -> Path:
+        assert isinstance(info.context, Path)
+        path = local_path(given, info.context)
+        if not exists(path):
+            raise ValueError(f"there is no {kind} at {path}. Relative paths start at this file's folder.")
+        return path
+
+    return AfterValidator(check)
+
+
+def _byte_count(given: object) -> int:
+    if isinstance(given, str) and re.fullmatch(r"[0-9]{1,15}(\.[0-9]{1,2})? ?([kmgt]i?b|b)?", given, re.I):
+        count = int(TypeAdapter(ByteSize).validate_python(given))
+        if count > 0:
+            return count
+    raise ValueError("must be a size such as 2GB, 1.5GB or 500MiB.")
+
+
+def _module_pattern(given: str) -> str:
+    component, dot, rest = given.partition(".")
+    if not re.fullmatch(r"[\w.*?\[\]!-]+", given) or (dot and not rest):
+        raise ValueError("must be a module's name or a pattern, such as unet.conv_out or unet.up_blocks.3.*.")
+    if component not in _COMPONENTS:
+        raise ValueError(f"must start with a component. {names.choices_hint(component, _COMPONENTS)}")
+    return given
+
+
+# YAML editors see a bare 1.5 as a number, while the reader keeps its text.
+_TEXT_OR_NUMBER = GetPydanticSchema(get_pydantic_json_schema=lambda *_: {"type": ["string", "number"]})
+
+Word = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4096)]
+Name = Annotated[Word, _named(names.name_problem), _TEXT_OR_NUMBER]
+Tag = Annotated[Word, _named(names.tag_problem), _TEXT_OR_NUMBER]
+Repo = Annotated[Word, AfterValidator(_repo)]
+Revision = Annotated[Word, AfterValidator(_revision), _TEXT_OR_NUMBER]
+FileInRepo = Annotated[Word, AfterValidator(_file_in_repo)]
+Url = Annotated[Word, AfterValidator(_url)]
+Sha256 = Annotated[Word, AfterValidator(_sha256)]
+ExistingPath = Annotated[Word, _existing("file or folder", os.path.exists)]
+ExistingFile = Annotated[Word, _existing("file", os.path.isfile)]
+ExistingFolder = Annotated[Word, _existing("folder", os.path.isdir)]
+ModulePattern = Annotated[Word, AfterValidator(_module_pattern)]
+ByteCount = Annotated[int, *_read_by(_byte_count, {"type": ["string", "integer"]})]
+Size = Annotated[
+    tuple[int, int],
+    *_read_by(vocabulary.parse_size, {"type": ["string", "integer"], "pattern": vocabulary.SIZE_PATTERN}),
+]
+TargetName = Annotated[str, *_read_by(_target, {"enum": list(TARGETS)})]
+Scheduler = Annotated[
+    str,
+    *_read_by(
+        vocabulary.scheduler_class, {"enum": [*vocabulary.SCHEDULERS, *vocabulary.SCHEDULERS.values()]}
+    ),
+]
+License = Annotated[str, *one_of(vocabulary.LICENSES)]
+FamilyName = Annotated[str, *one_of(FAMILIES, {"sdxl": "sdxl-base", "sd15-inpainting": "sd15-inpaint"})]
+Precision = Annotated[str, *one_of(("fp32", "fp16", "int8"), vocabulary.PRECISION_SPELLINGS)]
+Component = Annotated[str, *one_of(_COMPONENTS)]
+Format = Annotated[str, *one_of(("onnx", "openvino"), {"ir": "openvino", "openvino-ir": "openvino"})]
+PredictionType = Annotated[
+    str,
+    *one_of(("epsilon", "v_prediction"), {"eps": "epsilon", "v": "v_prediction", "v-pred": "v_prediction"}),
+]
+
+
+def graphs_of(component: str) -> tuple[str, ...]:
+    return ("vae_encoder", "vae_decoder") if component == BOTH_VAE_HALVES else (component,)

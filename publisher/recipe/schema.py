@@ -1,0 +1,159 @@
+"""A recipe as written. The docstrings are what an editor shows through the JSON Schema."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from publisher.recipe import fields, spec
+from publisher.recipe.document import Place
+from publisher.recipe.fields import Several, graphs_of
+from publisher.recipe.names import DEFAULT_ALIAS
+from publisher.recipe.validation import Finding, Written
+from publisher.recipe.variants import MAX_VARIANTS, Matrix, WrittenVariant
+
+Prompt = Annotated[str, Field(max_length=2000)]
+
+
+class Location(Written):
+    repo: fields.Repo | None = None
+    """A Hub repository, such as stabilityai/sdxl-vae."""
+    revision: fields.Revision | None = None
+    """A commit, branch or tag of `repo`. A commit needs no request to plan. Default: main."""
+    file: fields.FileInRepo | None = None
+    """A file or folder inside `repo`."""
+    path: fields.ExistingPath | None = None
+    """A local file or folder, relative to the recipe."""
+    url: fields.Url | None = None
+    """An https link; needs `sha256`."""
+    sha256: fields.Sha256 | None = None
+    """The file's SHA-256, which is verified."""
+
+    def conflicts(self) -> Iterator[Finding]:
+        given = [kind for kind in ("repo", "path", "url") if getattr(self, kind)]
+        if len(given) != 1:
+            yield (
+                (),
+                "needs exactly one of repo, path and url"
+                + (f"; it has {', '.join(given)}." if given else "."),
+            )
+        for dependent in ("revision", "file"):
+            if given and getattr(self, dependent) and not self.repo:
+                yield (dependent,), f"goes with `repo`, not with `{given[0]}`."
+        if self.url and not self.sha256:
+            yield ("url",), "needs `sha256` beside it, since what a link serves can change."
+        if self.sha256 and self.repo and not self.file:
+            yield (
+                ("sha256",),
+                "is the hash of one file: name it in `file`, or pin the repository by `revision`.",
+            )
+
+
+class Source(Location):
+    family: fields.FamilyName | None = None
+    """The architecture of a single file, where its tensors cannot tell."""
+    config: fields.ExistingFolder | None = None
+    """A diffusers folder with the configs and tokenizer for a single file."""
+    ema: bool = False
+    """Use a single file's EMA weights."""
+    prediction_type: fields.PredictionType | None = None
+    """What the UNet was trained to predict."""
+
+
+class Lora(Location):
+    scale: float = Field(1.0, allow_inf_nan=False, ge=-100, le=100)
+    """The LoRA's strength."""
+
+
+class Sample(Written):
+    prompt: Prompt = ""
+    seed: int = Field(0, ge=0, lt=2**63)
+    steps: int = Field(20, ge=1, le=500)
+    size: fields.Size | None = None
+    """Default: the variant's fixed size, or the model's own."""
+
+
+class Card(Written):
+    text: str = ""
+    """Paragraphs for the top of the card, shown as plain text."""
+    template: fields.ExistingFile | None = None
+    """A Jinja template for the card's Markdown."""
+    tags: Several[fields.Word] = Field([], max_length=50)
+    """More tags for the Hub's search."""
+
+
+class WrittenRecipe(Written):
+    """One model and its variants."""
+
+    name: fields.Name
+    """The model's name, and its repository's."""
+    license: fields.License
+    """The Hub's id for the licence of the weights."""
+    source: Source
+    """A diffusers folder or repository, a single checkpoint file, or an ONNX pipeline."""
+    vae: Location | None = None
+    """A VAE to use in place of the source's."""
+    loras: Several[Lora] = Field([], max_length=100)
+    """LoRAs to merge into the weights, in order."""
+    clip_skip: int | None = Field(None, ge=1, le=12)
+    """1 is the text encoder's last layer and 2 the one before, as in AUTOMATIC1111."""
+    scheduler: fields.Scheduler | None = None
+    """The scheduler that the artifact names. Default: the source's."""
+    components: Several[fields.Component] | None = Field(None, min_length=1)
+    """Build only these; `vae` means both halves. Default: all that the source has."""
+    safety_checker: bool = True
+    """Include the source's safety checker."""
+    shard_size: fields.ByteCount | None = None
+    """Split a component's weights into files of at most this size. Default: 20GB."""
+    calibration_prompts: Several[Prompt] = Field([], max_length=1000)
+    """Prompts on which int8 variants are calibrated."""
+    samples: Several[Sample] = Field([], max_length=16)
+    """Pictures for the card, each made by the variant and by torch."""
+    card: Card | None = None
+    variants: dict[fields.Tag, WrittenVariant] | None = Field(None, min_length=1, max_length=MAX_VARIANTS)
+    """Variants by the tag that people pull. Default, with no matrix: fp32-cpu."""
+    matrix: Several[Matrix] = Field([], max_length=50)
+
+    def _variants(self) -> Iterator[tuple[Place, str, spec.Variant]]:
+        for index, matrix in enumerate(self.matrix):
+            for tag, variant in matrix.expand():
+                yield ("matrix", index), tag, variant
+        for tag, written in (self.variants or {}).items():
+            yield ("variants", tag), tag, written.resolve()
+        if not self.matrix and not self.variants:
+            yield (), "fp32-cpu", spec.Variant()
+
+    def conflicts(self) -> Iterator[Finding]:
+        if sum(matrix.count() for matrix in self.matrix) + len(self.variants or ()) > MAX_VARIANTS:
+            yield ("matrix",), f"makes more than {MAX_VARIANTS} variants."
+            return
+        # Tags become folders, and those of Windows and macOS ignore case.
+        seen: set[str] = set()
+        for place, tag, _ in self._variants():
+            if tag.lower() in seen:
+                yield place, f"the tag {tag} is taken by an earlier variant or a matrix."
+            seen.add(tag.lower())
+        if not seen:
+            yield ("matrix",), "excludes every combination."
+        for tag, written in (self.variants or {}).items():
+            yield from ((("variants", tag), text) for text in written.belied(tag))
+            if tag.lower() == DEFAULT_ALIAS:
+                yield ("variants", tag), "this name is kept for the alias. Name the variant for what it is."
+        if not self.safety_checker and "safety_checker" in (self.components or ()):
+            yield ("safety_checker",), "is false, yet `components` lists it."
+
+    def resolve(self) -> spec.Recipe:
+        values = {
+            name: _plain(value)
+            for name, value in self
+            if value is not None and name not in ("variants", "matrix")
+        }
+        if self.components:
+            values["components"] = sorted({graph for name in self.components for graph in graphs_of(name)})
+        return spec.Recipe(**values, variants={tag: variant for _, tag, variant in self._variants()})
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return dict(value) if isinstance(value, Written) else value

@@ -1,0 +1,153 @@
+"""Variants as written, one by one or as a matrix, and what each target can take."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from itertools import product
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from publisher.recipe import fields, spec
+from publisher.recipe.fields import Several, graphs_of
+from publisher.recipe.validation import Finding, Written
+from publisher.targets import TARGETS
+
+MAX_VARIANTS = 1000
+
+Batch = Annotated[int, Field(ge=1, le=64)]
+_AXES = ("precision", "target", "format", "opset", "size", "batch")
+
+
+class _Settings(Written):
+    precisions: dict[fields.Component, fields.Precision] = {}
+    """Components whose precision differs from `precision`; `vae` means both halves."""
+    fp32_io: bool = False
+    """Keep float inputs and outputs in fp32."""
+    keep_fp32: Several[fields.ModulePattern] = []
+    """Modules that stay in fp32, such as unet.conv_out."""
+
+    def variant(self, axes: Mapping[str, Any]) -> spec.Variant:
+        target = TARGETS[axes.get("target", "cpu")]
+        # `vae` comes first, so that a half that is named by itself wins.
+        overrides = sorted(self.precisions.items())
+        kept = (pattern.partition(".") for pattern in self.keep_fp32)
+        return spec.Variant.model_validate(
+            {
+                "opset": target.default_opset,
+                **axes,
+                "precisions": {graph: value for name, value in overrides for graph in graphs_of(name)},
+                "fp32_io": self.fp32_io,
+                "keep_fp32": [graph + dot + rest for name, dot, rest in kept for graph in graphs_of(name)],
+            }
+        )
+
+
+def _unsupported(variant: spec.Variant) -> Iterator[Finding]:
+    target = TARGETS[variant.target]
+    if variant.opset not in target.opsets:
+        span = f"{target.opsets[0]} to {target.opsets[-1]}"
+        yield ("opset",), f"the {target.name} target takes opsets {span}, not {variant.opset}."
+    asked: dict[str, tuple[str, ...]] = {
+        value: ("precisions", name) for name, value in variant.precisions.items()
+    }
+    for precision, place in {**asked, variant.precision: ("precision",)}.items():
+        if precision not in target.precisions:
+            others = ", ".join(name for name, other in TARGETS.items() if precision in other.precisions)
+            taken = " or ".join(target.precisions)
+            yield place, f"the {target.name} target takes {taken}; {precision} is for: {others}."
+    if variant.format == "openvino" and variant.target != "openvino":
+        yield ("format",), f"OpenVINO IR needs `target: openvino`, not {variant.target}."
+
+
+class Axes(Written):
+    precision: fields.Precision | None = None
+    """The float type of weights and activations. Default: fp32."""
+    target: fields.TargetName | None = None
+    """The execution provider that the graphs are made for. Default: cpu."""
+    format: fields.Format | None = None
+    """`openvino` writes OpenVINO IR, on the openvino target. Default: onnx."""
+    opset: int | None = None
+    """The ONNX opset. Default: the target's."""
+    size: fields.Size | None = None
+    """Fix the picture's WIDTHxHEIGHT. Default: any multiple of 8."""
+    batch: Batch | None = None
+    """Fix the number of pictures in a run. Default: any."""
+
+    def axes(self) -> dict[str, Any]:
+        return {axis: value for axis in _AXES if (value := getattr(self, axis)) is not None}
+
+
+class WrittenVariant(_Settings, Axes):
+    def resolve(self) -> spec.Variant:
+        return self.variant(self.axes())
+
+    def conflicts(self) -> Iterator[Finding]:
+        return _unsupported(self.resolve())
+
+    def belied(self, tag: str) -> Iterator[str]:
+        """A tag is only a name: `fp16-cuda: {}` would publish fp32 for the CPU under it."""
+        words = re.split(r"[._-]", tag.lower())
+        resolved = self.resolve()
+        for axis, values in (("precision", ("fp32", "fp16", "int8")), ("target", TARGETS)):
+            said = [word for word in words if word in values]
+            if said and getattr(self, axis) is None and getattr(resolved, axis) not in said:
+                yield f"the tag says {said[0]}, but the default is {getattr(resolved, axis)}. Set `{axis}`."
+
+
+class Matrix(_Settings):
+    """Every combination of the values, tagged PRECISION-TARGET[-ir][-opsetN][-WxH][-batchN]."""
+
+    precision: Several[fields.Precision] = Field(["fp32"], min_length=1)
+    target: Several[fields.TargetName] = Field(["cpu"], min_length=1)
+    format: Several[fields.Format] = []
+    opset: Several[int] = []
+    size: Several[fields.Size] = []
+    batch: Several[Batch] = []
+    exclude: Several[Axes] = Field([], max_length=100)
+    """Combinations to leave out: each that has all of an entry's values."""
+
+    def _axes(self) -> dict[str, list[Any]]:
+        return {axis: list(dict.fromkeys(values)) for axis in _AXES if (values := getattr(self, axis))}
+
+    def _combinations(self) -> Iterator[dict[str, Any]]:
+        axes = self._axes()
+        return (dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
+
+    def count(self) -> int:
+        """How many combinations there are, before `exclude`."""
+        return math.prod(map(len, self._axes().values()))
+
+    def expand(self) -> Iterator[tuple[str, spec.Variant]]:
+        excluded = [entry.axes().items() for entry in self.exclude]
+        for axes in self._combinations():
+            if not any(entry <= axes.items() for entry in excluded):
+                yield _tag(axes), self.variant(axes)
+
+    def problems(self) -> Iterator[Finding]:
+        for index, entry in enumerate(self.exclude):
+            values = entry.axes()
+            if not values or any(value not in getattr(self, axis) for axis, value in values.items()):
+                yield ("exclude", index), "matches no combination of this matrix."
+        for _, variant in self.expand():
+            for place, text in _unsupported(variant):
+                yield place, f"{text} Use `exclude`, or a second matrix."
+
+    def conflicts(self) -> Iterator[Finding]:
+        if self.count() > MAX_VARIANTS:
+            yield (), f"makes more than {MAX_VARIANTS} variants."
+        else:
+            yield from self.problems()
+
+
+def _tag(axes: Mapping[str, Any]) -> str:
+    words = [axes["precision"], axes["target"]]
+    if axes.get("format") == "openvino":
+        words.append("ir")
+    if "opset" in axes:
+        words.append(f"opset{axes['opset']}")
+    if "size" in axes:
+        words.append("{}x{}".format(*axes["size"]))
+    if "batch" in axes:
+        words.append(f"batch{axes['batch']}")
+    return "-".join(words)

@@ -1,0 +1,86 @@
+"""The words that a recipe or a command may choose from, and their other common spellings."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from publisher.recipe.names import choices_hint
+
+PRECISION_SPELLINGS = {
+    "float32": "fp32",
+    "f32": "fp32",
+    "float": "fp32",
+    "float16": "fp16",
+    "f16": "fp16",
+    "half": "fp16",
+    "i8": "int8",
+}
+
+# Short names for the diffusers schedulers that need nothing beyond diffusers and torch.
+SCHEDULERS = {
+    "ddim": "DDIMScheduler",
+    "ddpm": "DDPMScheduler",
+    "deis": "DEISMultistepScheduler",
+    "dpm++": "DPMSolverMultistepScheduler",
+    "dpm++-single": "DPMSolverSinglestepScheduler",
+    "dpm2": "KDPM2DiscreteScheduler",
+    "dpm2-a": "KDPM2AncestralDiscreteScheduler",
+    "euler": "EulerDiscreteScheduler",
+    "euler-a": "EulerAncestralDiscreteScheduler",
+    "heun": "HeunDiscreteScheduler",
+    "lcm": "LCMScheduler",
+    "pndm": "PNDMScheduler",
+    "tcd": "TCDScheduler",
+    "unipc": "UniPCMultistepScheduler",
+}
+SCHEDULER_SPELLINGS = {
+    **{class_name: name for name, class_name in SCHEDULERS.items()},
+    "dpm++ 2m": "dpm++",
+    "dpmpp_2m": "dpm++",
+    "euler_ancestral": "euler-a",
+    "plms": "pndm",
+}
+
+# Licence ids that the Hub accepts in a card, the usual ones for image models first.
+LICENSES = (
+    *("creativeml-openrail-m", "openrail++", "openrail", "mit", "apache-2.0", "other", "unknown"),
+    *("cc0-1.0", "cc-by-4.0", "cc-by-sa-4.0", "cc-by-nc-4.0", "cc-by-nd-4.0", "cc-by-nc-sa-4.0"),
+    *("cc-by-nc-nd-4.0", "cc", "cc-by-2.0", "cc-by-3.0", "cc-by-sa-3.0", "cc-by-nc-2.0", "cc-by-nc-3.0"),
+    *("cc-by-nc-sa-2.0", "cc-by-nc-sa-3.0", "cc-by-nc-nd-3.0", "bigscience-openrail-m"),
+    *("bigscience-bloom-rail-1.0", "afl-3.0", "agpl-3.0", "artistic-2.0", "bsd", "bsd-2-clause"),
+    *("bsd-3-clause", "gpl", "gpl-2.0", "gpl-3.0", "isc", "lgpl-2.1", "lgpl-3.0", "mpl-2.0"),
+    *("unlicense", "wtfpl"),
+)
+
+MAX_SIDE = 8192
+SIZE_PATTERN = r"^\s*([0-9]{1,9})\s*(?:[xX*\u00d7]\s*([0-9]{1,9}))?\s*$"
+
+
+def _plain(word: str) -> str:
+    return re.sub(r"[\s._-]", "", word).lower()
+
+
+def choose(given: object, choices: Iterable[str], spellings: Mapping[str, str] | None = None) -> str:
+    """The choice that is meant, whatever the case and separators. Raises ValueError with the valid ones."""
+    valid = list(choices)
+    if not isinstance(given, str):
+        raise ValueError(f"must be one word. Choose from: {', '.join(valid)}.")
+    meanings = {**(spellings or {}), **{choice: choice for choice in valid}}
+    meant = {_plain(spelling): choice for spelling, choice in meanings.items()}.get(_plain(given))
+    if meant is None:
+        raise ValueError(f"`{given[:40]}` is not known. {choices_hint(given, valid)}")
+    return meant
+
+
+def scheduler_class(given: object) -> str:
+    return SCHEDULERS[choose(given, SCHEDULERS, SCHEDULER_SPELLINGS)]
+
+
+def parse_size(given: object) -> tuple[int, int]:
+    """(width, height) from `768x512`, or from `512` for a square. Raises ValueError."""
+    match = re.match(SIZE_PATTERN, given) if isinstance(given, str) else None
+    if not match:
+        raise ValueError("must be WIDTHxHEIGHT in pixels, such as 512x768.")
+    width, height = int(match[1]), int(match[2] or match[1])
+    if any(side % 8 or not 8 <= side <= MAX_SIDE for side in (width, height)):
+        raise ValueError(f"{width}x{height} will not do: each side is a multiple of 8, up to {MAX_SIDE}.")
+    return width, height
