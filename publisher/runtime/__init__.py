@@ -1,0 +1,1 @@
+"""Running artifacts: sessions, single graphs, and the modules that diffusers calls."""

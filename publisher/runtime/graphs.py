@@ -1,0 +1,176 @@
+"""One graph as a function from arrays to arrays. Nothing here needs torch."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from publisher.errors import require_extra
+from publisher.runtime.sessions import CUDA_PROVIDER, ProviderError, import_onnxruntime, open_session
+from publisher.targets import Target
+
+Arrays = dict[str, NDArray[Any]]
+# Takes inputs of the graph's own types and returns new arrays, in the graph's order.
+Graph = Callable[[Mapping[str, NDArray[Any]]], Arrays]
+
+# Each captured shape keeps its buffers for good, so a server that sees many shapes must stop capturing.
+MAX_CAPTURED_SHAPES = 8
+_NO_CAPTURE = -1
+
+
+class OnnxGraph:
+    """A session that takes and returns host memory. `profile` is the prefix of a trace file to write."""
+
+    def __init__(
+        self,
+        model: Path,
+        target: Target,
+        *,
+        profile: Path | None = None,
+        provider_options: Mapping[str, str] | None = None,
+    ) -> None:
+        options = import_onnxruntime(target.package).SessionOptions()
+        # Failures come back as exceptions, which onnxruntime would log as well.
+        options.log_severity_level = 4
+        if profile:
+            options.enable_profiling = True
+            options.profile_file_prefix = str(profile)
+        self.model = model
+        self.session = open_session(model, target, options, provider_options)
+        self.output_names = [output.name for output in self.session.get_outputs()]
+        # DirectML allows one run at a time, and bound buffers are shared between calls.
+        self._lock = threading.Lock()
+
+    def __call__(self, inputs: Mapping[str, NDArray[Any]]) -> Arrays:
+        try:
+            with self._lock:
+                return dict(zip(self.output_names, self._run(inputs), strict=True))
+        except Exception as error:  # onnxruntime's errors have no base class of their own.
+            raise ProviderError(f"{self.model} failed to run: {error}") from error
+
+    def _run(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
+        return list(self.session.run(None, dict(inputs)))
+
+
+@dataclass(frozen=True)
+class _Bound:
+    """Device buffers at fixed addresses, for one set of input shapes."""
+
+    binding: Any
+    inputs: dict[str, Any]
+    outputs: list[Any]
+    options: Any
+
+
+class CudaGraph(OnnxGraph):
+    """I/O binding on the GPU, with one CUDA graph for each set of input shapes that comes a second time.
+
+    A graph that is called once, such as the VAE's, is not worth the warm-up runs of a capture.
+    `capturing` is false where the graph has nodes on the CPU, which rule CUDA graphs out.
+    """
+
+    def __init__(
+        self, model: Path, target: Target, *, profile: Path | None = None, capture: bool = True
+    ) -> None:
+        # A replay has no operators to time.
+        self.capturing = capture and profile is None
+        try:
+            settings = {"enable_cuda_graph": str(int(self.capturing))}
+            super().__init__(model, target, profile=profile, provider_options=settings)
+        except ProviderError as error:
+            if "graph capture" not in str(error).lower():
+                raise
+            self.capturing = False
+            super().__init__(model, target, profile=profile)
+        self._onnxruntime = import_onnxruntime()
+        self._device = int(self.session.get_provider_options()[CUDA_PROVIDER].get("device_id", 0))
+        self._bound: dict[tuple[Any, ...], _Bound] = {}
+
+    def _run(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
+        shapes = tuple((name, inputs[name].shape, inputs[name].dtype) for name in sorted(inputs))
+        bound = self._bound.get(shapes)
+        if bound is None:
+            outputs = list(self.session.run(None, dict(inputs), self._options(_NO_CAPTURE)))
+            if len(self._bound) < MAX_CAPTURED_SHAPES:
+                self._bound[shapes] = self._bind(inputs, outputs)
+            return outputs
+        for name, buffer in bound.inputs.items():
+            buffer.update_inplace(np.ascontiguousarray(inputs[name]))
+        bound.binding.synchronize_inputs()
+        self.session.run_with_iobinding(bound.binding, bound.options)
+        bound.binding.synchronize_outputs()
+        return [buffer.numpy() for buffer in bound.outputs]
+
+    def _bind(self, inputs: Mapping[str, NDArray[Any]], outputs: list[NDArray[Any]]) -> _Bound:
+        # Not from the session's arena, whose free blocks an earlier capture still uses as scratch space.
+        def buffer_like(array: NDArray[Any]) -> Any:
+            allocate = self._onnxruntime.OrtValue.ortvalue_from_shape_and_type
+            return allocate(list(array.shape), array.dtype.type, "cuda", self._device)
+
+        bound = _Bound(
+            self.session.io_binding(),
+            {name: buffer_like(array) for name, array in inputs.items()},
+            [buffer_like(array) for array in outputs],
+            self._options(len(self._bound) + 1),
+        )
+        for name, buffer in bound.inputs.items():
+            bound.binding.bind_ortvalue_input(name, buffer)
+        for name, buffer in zip(self.output_names, bound.outputs, strict=True):
+            bound.binding.bind_ortvalue_output(name, buffer)
+        return bound
+
+    def _options(self, graph_id: int) -> Any:
+        options = self._onnxruntime.RunOptions()
+        if self.capturing:
+            options.add_run_config_entry("gpu_graph_id", str(graph_id))
+        return options
+
+
+def import_openvino() -> Any:
+    require_extra("openvino", "openvino")
+    # Importing the package would otherwise report usage to its makers.
+    os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
+    import openvino
+
+    return openvino
+
+
+class OpenVinoGraph:
+    """OpenVINO IR on `device`; by default on the GPU if OpenVINO sees one, else on the CPU."""
+
+    def __init__(self, model: Path, *, device: str | None = None, profile: bool = False) -> None:
+        core = import_openvino().Core()
+        self.model = model
+        self.device = device or next((name for name in core.available_devices if "GPU" in name), "CPU")
+        config: dict[str, Any] = {"PERF_COUNT": profile}
+        if self.device == "CPU":
+            # Left alone, recent CPUs compute in bf16, which changes the picture.
+            config["INFERENCE_PRECISION_HINT"] = "f32"
+        try:
+            compiled = core.compile_model(str(model), self.device, config)
+        except RuntimeError as error:
+            raise ProviderError(f"OpenVINO cannot load {model} on {self.device}: {error}") from error
+        self.request = compiled.create_infer_request()
+        self._output_names = [output.get_names() for output in compiled.outputs]
+        self._lock = threading.Lock()
+
+    def __call__(self, inputs: Mapping[str, NDArray[Any]]) -> Arrays:
+        """An output that has several names comes under each of them."""
+        try:
+            with self._lock:
+                arrays = self.request.infer(dict(inputs)).to_tuple()
+        except RuntimeError as error:
+            raise ProviderError(f"{self.model} failed to run: {error}") from error
+        return {
+            name: array for names, array in zip(self._output_names, arrays, strict=True) for name in names
+        }
+
+
+def open_onnx_graph(model: Path, target: Target, *, profile: Path | None = None) -> OnnxGraph:
+    kind = CudaGraph if target.provider == CUDA_PROVIDER else OnnxGraph
+    return kind(model, target, profile=profile)
