@@ -1,0 +1,37 @@
+"""Files on disk: reading in pieces, listing, and knowing beforehand that there is room."""
+
+import os
+import shutil
+from collections.abc import Generator
+from pathlib import Path
+
+from publisher.errors import PublisherError
+from publisher.units import format_size
+
+# Small enough to stay in the CPU's cache between reading, hashing and writing.
+CHUNK_SIZE = 2**20
+
+
+def chunks_of(path: Path, offset: int = 0) -> Generator[bytes, None, None]:
+    with path.open("rb", buffering=0) as file:
+        file.seek(offset)
+        while chunk := file.read(CHUNK_SIZE):
+            yield chunk
+
+
+def files_in(folder: Path) -> set[str]:
+    """Relative paths of all but the folders. A link to a folder is listed and not followed."""
+    found: set[str] = set()
+    for parent, folders, files in os.walk(folder):
+        links = [name for name in folders if Path(parent, name).is_symlink()]
+        found.update(Path(parent, name).relative_to(folder).as_posix() for name in (*files, *links))
+    return found
+
+
+def require_space(folder: Path, size: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if size > free:
+        raise PublisherError(
+            f"Not enough disk space in {folder}: {format_size(size)} needed, {format_size(free)} free. "
+            "Make room (`publisher clean` empties the cache) or choose another folder."
+        )

@@ -1,0 +1,50 @@
+"""release.json: a variant's history. It moves in the same commit as the files, so the two never disagree."""
+
+from typing import Annotated, Self
+
+from pydantic import AwareDatetime, Field, model_validator
+
+from publisher.artifact.manifest import FORMAT_VERSION, FileEntry, Record
+
+
+class Release(Record):
+    """`build_keys` are the keys that are known to give this digest."""
+
+    number: Annotated[int, Field(ge=1, lt=10**9)]
+    digest: Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
+    size: Annotated[int, Field(ge=0, lt=2**63)]
+    created: AwareDatetime
+    build_keys: tuple[str, ...]
+    removed: bool = False
+
+
+class Ledger(Record):
+    """`documents` are the files beside the payload, whose hashes no manifest can hold.
+
+    `inputs` has a hash of each part of the build key, to tell later which of them changed.
+    """
+
+    format_version: int = FORMAT_VERSION
+    current: int
+    releases: tuple[Release, ...]
+    documents: dict[str, FileEntry]
+    signer: str | None = None
+    inputs: dict[str, str] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _lists_current(self) -> Self:
+        if self.find(self.current) is None:
+            raise ValueError("the current release is not among the releases")
+        return self
+
+    def find(self, number: int) -> Release | None:
+        return next((release for release in self.releases if release.number == number), None)
+
+    @property
+    def release(self) -> Release:
+        return next(release for release in self.releases if release.number == self.current)
+
+    @property
+    def withdrawn(self) -> tuple[Release, ...]:
+        """The releases that a rollback stepped back from."""
+        return tuple(release for release in self.releases if release.number > self.current)
