@@ -1,0 +1,55 @@
+# Every target makes the environment that it needs, with the versions in requirements.lock.
+ifeq ($(OS),Windows_NT)
+PYTHON ?= python
+SCRIPTS := Scripts
+else
+PYTHON ?= python3
+SCRIPTS := bin
+endif
+BIN := .venv/$(SCRIPTS)
+INSTALL := -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test test-slow lint install lock schemas
+
+# Publishes SDXL's VAE (a 335 MB download) to ./registry. It needs no account.
+demo: .venv/has-build
+	$(BIN)/publish recipes/sdxl-vae.yaml --variant fp32-cpu --variant fp16-cuda --to registry
+	$(BIN)/publisher list --from registry
+
+test: .venv/has-dev
+	$(BIN)/python -m pytest -n auto --maxprocesses 4
+
+test-slow: .venv/has-dev .venv-consumers/ready
+	$(BIN)/python -m pytest -m slow
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: .venv/has-build
+
+# Keeps the versions that still fit. For the newest: make lock UPGRADE=--upgrade
+lock: .venv/pyvenv.cfg
+	$(BIN)/python $(INSTALL) uv
+	$(BIN)/uv pip compile pyproject.toml --quiet --all-extras --universal --python-version 3.11 \
+		--no-annotate --custom-compile-command "make lock" --output-file requirements.lock $(UPGRADE)
+
+schemas: .venv/has-dev
+	$(BIN)/publisher schema recipe > docs/recipe.schema.json
+	$(BIN)/publisher schema registry > docs/registry.schema.json
+
+.venv/pyvenv.cfg:
+	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'Python 3.11 or newer is needed: make PYTHON=python3.12 ...')"
+	$(PYTHON) -m venv .venv
+
+.venv/has-build .venv/has-dev: .venv/has-%: .venv/pyvenv.cfg pyproject.toml requirements.lock
+	$(BIN)/python $(INSTALL) --constraint requirements.lock --editable ".[$*]"
+	@echo > $@
+
+# optimum and the last diffusers with an ONNX pipeline cannot share an environment with this package.
+.venv-consumers/ready: tests/consumers/requirements.txt
+	$(PYTHON) -m venv .venv-consumers
+	.venv-consumers/$(SCRIPTS)/python $(INSTALL) --requirement $<
+	@echo > $@
