@@ -15,6 +15,11 @@ if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
 
 
+def _size(step: Step) -> str:
+    """A small total is a count of denoising steps, or too few bytes to mention."""
+    return format_size(step.total) if step.total and step.total > 1000 else ""
+
+
 class _Lines:
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -30,7 +35,7 @@ class _Lines:
                 self._started[step] = time.monotonic()
             case Finished(step, succeeded) if step in self._started:
                 seconds = time.monotonic() - self._started.pop(step)
-                size = f"{format_size(step.total)}, " if step.total else ""
+                size = f"{_size(step)}, " if _size(step) else ""
                 self.write(f"{step.label} ({size}{seconds:.1f} s)" if succeeded else f"{step.label}: stopped")
             case Notice(text):
                 self.write(f"note: {text}")
@@ -54,9 +59,8 @@ class _Bars(_Lines):
         match event:
             case Started(step):
                 self._progress = self._progress or _start_display()
-                size = format_size(step.total) if step.total else ""
                 self._tasks[step] = self._progress.add_task(
-                    printable(step.label), total=step.total, size=size
+                    printable(step.label), total=step.total, size=_size(step)
                 )
             case Advanced(step, amount) if self._progress and step in self._tasks:
                 self._progress.advance(self._tasks[step], amount)

@@ -92,10 +92,8 @@ class _Reader:
         if depth > MAX_DEPTH:
             raise _UnreadableError(line, f"nested more than {MAX_DEPTH} levels deep.")
         if self._values > MAX_VALUES or self._characters > MAX_EXPANDED_CHARACTERS:
-            raise _UnreadableError(
-                line,
-                f"more than {MAX_VALUES:,} values or {MAX_EXPANDED_CHARACTERS:,} characters, aliases expanded.",
-            )
+            limit = f"{MAX_VALUES:,} values or {MAX_EXPANDED_CHARACTERS:,} characters"
+            raise _UnreadableError(line, f"more than {limit}, with aliases expanded.")
 
     def _node(self, event: Any, depth: int) -> _Node:
         line = _line(event)
