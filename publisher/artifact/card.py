@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 from publisher.artifact.manifest import Manifest
-from publisher.recipe.spec import Recipe
+from publisher.recipe.spec import Card
 
 
-def render_card(manifest: Manifest, recipe: Recipe, repo_id: str | None = None) -> str:
+def render_card(manifest: Manifest, card: Card, repo_id: str | None = None) -> str:
     head = f"---\nlicense: {manifest.license}\n---\n\n# {repo_id or manifest.name}: {manifest.tag}\n"
-    return f"{head}\n{recipe.card.text}\n\nDigest: `{manifest.digest}`\n"
+    return f"{head}\n{card.text}\n\nDigest: `{manifest.digest}`\n"
 
 
 def render_overview(manifests: Sequence[Manifest], repo_id: str | None, aliases: Mapping[str, str]) -> str:
