@@ -19,6 +19,8 @@ os.environ |= {
     "HF_HOME": str(_home / "huggingface"),
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_XET": "1",
+    "OPENVINO_TELEMETRY_OPTOUT": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
     "PUBLISHER_CACHE": str(_home / "cache"),
 }
 

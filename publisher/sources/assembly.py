@@ -1,0 +1,119 @@
+"""A recipe's source and its changes, put together as one checkpoint."""
+
+from publisher.artifact.manifest import Lineage
+from publisher.checkpoint import Checkpoint, Network
+from publisher.errors import SourceError
+from publisher.families import FAMILIES, NETWORK_OF
+from publisher.recipe.spec import Recipe
+from publisher.sources import changes, configs, detection, folders, layout
+from publisher.sources.configs import Blueprint
+from publisher.sources.detection import Prediction
+from publisher.sources.lora import with_loras
+from publisher.sources.pinning import locate, locate_config, source_networks
+from publisher.sources.places import Place, reporting_file_errors
+from publisher.sources.single_file import SingleFile
+
+
+def assemble(recipe: Recipe, lineage: Lineage) -> Checkpoint:
+    with reporting_file_errors():
+        place = locate(recipe.source, lineage.source, source_networks(recipe))
+        if place.is_file():
+            return _from_single_file(recipe, lineage, place)
+        refuse_single_file_fields(recipe, place)
+        if layout.is_pipeline(place):
+            return _from_pipeline(recipe, lineage, place)
+        _refuse_pipeline_fields(recipe, place)
+        return Checkpoint({"vae": folders.read_vae(place)}, None, upstream_licences(recipe, place), None)
+
+
+def refuse_single_file_fields(recipe: Recipe, place: Place) -> None:
+    if recipe.source.ema:
+        raise SourceError(f"{place} is a folder, which has no separate EMA weights. Remove `ema: true`.")
+    if recipe.source.config:
+        raise SourceError(f"{place} is a folder with configs of its own. `config` is for single files.")
+
+
+def _refuse_pipeline_fields(recipe: Recipe, place: Place) -> None:
+    fields = {"vae": recipe.vae, "loras": recipe.loras, "clip_skip": recipe.clip_skip}
+    fields |= {"scheduler": recipe.scheduler, "prediction_type": recipe.source.prediction_type}
+    if given := [name for name, value in {**fields, "ema": recipe.source.ema}.items() if value]:
+        raise SourceError(f"{place} is a lone VAE, to which `{given[0]}` does not apply. Remove the field.")
+    _require_components(recipe, place, ["vae"])
+
+
+def _require_components(recipe: Recipe, place: Place, networks: list[str]) -> None:
+    available = [component for component, network in NETWORK_OF.items() if network in networks]
+    if missing := [component for component in recipe.components or () if component not in available]:
+        raise SourceError(
+            f"{place} has no {missing[0]}. For `components`, choose from: {', '.join(available)}."
+        )
+
+
+def upstream_licences(recipe: Recipe, place: Place) -> dict[str, bytes]:
+    """A licence that merely lies beside a local file may be another model's."""
+    root = Place(place.store) if recipe.source.repo else None
+    return (configs.licences(root) if root else {}) | ({} if place.is_file() else configs.licences(place))
+
+
+def scheduler_prediction(scheduler: configs.Config) -> Prediction | None:
+    stated = scheduler.get("prediction_type")
+    return Prediction(str(stated), f"its {configs.SCHEDULER_FILE} says so") if stated else None
+
+
+def _from_pipeline(recipe: Recipe, lineage: Lineage, folder: Place) -> Checkpoint:
+    blueprint = configs.read_blueprint(folder, safety_checker="safety_checker" in source_networks(recipe))
+    blueprint.files |= upstream_licences(recipe, folder)
+    stated = scheduler_prediction(blueprint.scheduler)
+    blueprint.scheduler = changes.scheduler_for(recipe, blueprint.scheduler, stated, zero_snr=False)
+    _require_components(recipe, folder, list(blueprint.configs))
+    official = (family.name for family in FAMILIES.values() if family.repo == recipe.source.repo)
+    family = _family(recipe.source.family or next(official, None), blueprint, folder)
+    networks = {
+        name: folders.read_network(folder / name, name, blueprint.index[name][1], config)
+        for name, config in blueprint.configs.items()
+        if name in source_networks(recipe)
+    }
+    return _changed(recipe, lineage, blueprint, networks, family)
+
+
+def _from_single_file(recipe: Recipe, lineage: Lineage, place: Place) -> Checkpoint:
+    source, file = recipe.source, SingleFile(place)
+    config_folder = locate_config(source.config, lineage.config) if source.config else None
+    licences = upstream_licences(recipe, place)
+    if not file.unet:
+        _refuse_pipeline_fields(recipe, place)
+        vae = file.vae_network(detection.lone_vae_config(file, source, config_folder))
+        return Checkpoint({"vae": vae}, None, licences, None)
+    blueprint, family = detection.blueprint_for(file, source, config_folder)
+    blueprint.files |= licences
+    stated, zero_snr = detection.stated_prediction(file), "ztsnr" in file.tensors
+    blueprint.scheduler = changes.scheduler_for(recipe, blueprint.scheduler, stated, zero_snr=zero_snr)
+    _require_components(recipe, place, list(blueprint.configs))
+    family = _family(family or lineage.family, blueprint, config_folder or place)
+    networks = file.networks(blueprint, source_networks(recipe), ema=source.ema)
+    return _changed(recipe, lineage, blueprint, networks, family)
+
+
+def _family(named: str | None, blueprint: Blueprint, folder: Place) -> str:
+    found = configs.family_of(blueprint)
+    if named and configs.architecture_of(named) != configs.architecture_of(found):
+        raise SourceError(f"{folder} describes {FAMILIES[found].title}, not {named}. Correct `family`.")
+    return named if named and found != "sd15-inpaint" else found
+
+
+def _changed(
+    recipe: Recipe, lineage: Lineage, blueprint: Blueprint, networks: dict[str, Network], family: str
+) -> Checkpoint:
+    if recipe.vae and lineage.vae and "vae" in layout.networks_wanted(recipe):
+        place = locate(recipe.vae, lineage.vae, ["vae"])
+        networks["vae"] = changes.swapped_vae(place, blueprint.configs.get("vae", {}))
+        blueprint.index["vae"] = ["diffusers", "AutoencoderKL"]
+    if recipe.loras:
+        pinned = zip(recipe.loras, lineage.loras, strict=True)
+        loras = [(locate(lora, applied.origin), lora.scale) for lora, applied in pinned]
+        networks = with_loras(networks, loras, blueprint.configs)
+    if recipe.clip_skip:
+        networks = changes.with_clip_skip(networks, recipe.clip_skip, family)
+    index = blueprint.index | {"scheduler": ["diffusers", blueprint.scheduler["_class_name"]]}
+    files = blueprint.files | {configs.SCHEDULER_FILE: configs.encode(blueprint.scheduler)}
+    return Checkpoint(networks, index, files, family)

@@ -1,0 +1,142 @@
+"""A file from a link: resumed, verified and cached by its SHA-256."""
+
+import hashlib
+import logging
+import os
+import re
+from pathlib import Path, PurePosixPath
+
+import httpx2
+import tenacity
+from filelock import FileLock
+
+from publisher import events
+from publisher.artifact.disk import chunks_of, require_space
+from publisher.cache import cache_area
+from publisher.errors import SourceError
+from publisher.sources.hashes import hash_of
+from publisher.sources.links import file_name_of, public_url
+from publisher.sources.places import Listing
+
+TIMEOUT = 60
+
+
+def _is_passing(error: BaseException) -> bool:
+    status = getattr(getattr(error, "response", None), "status_code", 0)
+    return isinstance(error, httpx2.TransportError) or status == 429 or status >= 500
+
+
+retrying = tenacity.Retrying(
+    retry=tenacity.retry_if_exception(_is_passing),
+    wait=tenacity.wait_exponential(multiplier=0.5),
+    stop=tenacity.stop_after_attempt(5),
+    reraise=True,
+)
+
+
+def _hide_credentials(record: logging.LogRecord) -> bool:
+    """httpx2 logs each request's whole URL."""
+    if isinstance(record.args, tuple):
+        record.args = tuple(public_url(str(a)) if isinstance(a, httpx2.URL) else a for a in record.args)
+    return True
+
+
+logging.getLogger("httpx2").addFilter(_hide_credentials)
+
+
+class Link(Listing):
+    """A store of one file."""
+
+    def __init__(self, url: str, sha256: str) -> None:
+        self._url, self._sha256 = url, sha256
+        self.file_name = file_name_of(url)
+        super().__init__([self.file_name])
+
+    def label(self, path: PurePosixPath) -> str:
+        return public_url(self._url)
+
+    def fingerprint(self, path: PurePosixPath) -> str:
+        return self._sha256
+
+    def fetch(self, path: PurePosixPath) -> Path:
+        entry = cache_area("downloads") / self._sha256
+        entry.mkdir(exist_ok=True)
+        os.utime(entry)
+        file, partial = entry / "download", entry / "partial"
+        with FileLock(entry / "lock"):
+            if file.exists() and hash_of(file, "sha256") == self._sha256:
+                return file
+            file.unlink(missing_ok=True)
+            resumed = partial.exists()
+            digest = _download(self._url, partial)
+            if digest != self._sha256 and resumed:
+                # What an earlier run left may have come from another link.
+                partial.unlink()
+                digest = _download(self._url, partial)
+            if digest != self._sha256:
+                raise self._refusal(partial, digest)
+            return partial.replace(file)
+
+    def _refusal(self, partial: Path, digest: str) -> SourceError:
+        with partial.open("rb") as file:
+            is_page = file.read(256).lstrip().startswith(b"<")
+        partial.unlink()
+        if is_page:
+            return SourceError(
+                f"{public_url(self._url)} gave a web page. Use the direct link to the file, with its "
+                "token if it needs one, or download it and name it in `path`."
+            )
+        return SourceError(
+            f"{public_url(self._url)} has SHA-256 {digest}, not the recipe's {self._sha256}. "
+            "The file has changed or arrived damaged."
+        )
+
+
+def _download(url: str, partial: Path) -> str:
+    """Complete the file and give its SHA-256. No cause is chained, since each holds the whole URL."""
+    shown = public_url(url)
+    try:
+        with httpx2.Client(follow_redirects=True, timeout=TIMEOUT) as client:
+            while not (digest := retrying(_continue, client, url, partial)):
+                pass
+            return digest
+    except httpx2.HTTPStatusError as error:
+        status = error.response.status_code
+        advice = "Put a valid token in the link" if status in (401, 403) else "Check the link"
+        failure = f"{shown} answered {status}. {advice}, or download the file and name it in `path`."
+    except httpx2.TransportError as error:
+        failure = f"Cannot download {shown}: {error or 'timed out'}. Running again resumes the download."
+    except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
+        failure = f"Cannot download {shown}: {type(error).__name__}. Check the link."
+    raise SourceError(failure)
+
+
+def _continue(client: httpx2.Client, url: str, partial: Path) -> str | None:
+    """None if the connection broke after some progress, which costs none of the retries."""
+    start = partial.stat().st_size if partial.exists() else 0
+    headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
+    with client.stream("GET", url, headers=headers) as response:
+        if start and response.status_code == httpx2.codes.REQUESTED_RANGE_NOT_SATISFIABLE:
+            return hash_of(partial, "sha256")
+        response.raise_for_status()
+        resumes = start > 0 and response.headers.get("Content-Range", "").startswith(f"bytes {start}-")
+        length = response.headers.get("Content-Length", "")
+        remaining = int(length) if re.fullmatch(r"[0-9]{1,18}", length) else None
+        require_space(partial.parent, remaining or 0)
+        hasher = hashlib.sha256()
+        for chunk in chunks_of(partial) if resumes else ():
+            hasher.update(chunk)
+        with (
+            events.step(f"Downloading {public_url(url)}", remaining) as advance,
+            partial.open("ab" if resumes else "wb") as file,
+        ):
+            try:
+                for chunk in response.iter_bytes():
+                    file.write(chunk)
+                    hasher.update(chunk)
+                    advance(len(chunk))
+            except httpx2.TransportError:
+                if file.tell() > start:
+                    return None
+                raise
+        return hasher.hexdigest()

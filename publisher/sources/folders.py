@@ -1,0 +1,44 @@
+"""The networks of a folder in diffusers layout."""
+
+from publisher.cache import key_of
+from publisher.checkpoint import Network
+from publisher.errors import SourceError
+from publisher.sources import layout, naming
+from publisher.sources.configs import CLASSES, Config, read_config
+from publisher.sources.places import Place
+from publisher.sources.weights_file import read_weights
+
+
+def read_network(folder: Place, name: str, class_name: str, config: Config) -> Network:
+    files = layout.weight_files(folder)
+    if not files:
+        found = ", ".join(child.path.name for child in folder.children()[:10])
+        raise SourceError(f"{folder} has no weights in .safetensors or .bin form. It holds: {found}.")
+    tensors = {key: tensor for file in files for key, tensor in read_weights(file).tensors.items()}
+    if name == "vae":
+        tensors = naming.vae_tensors(tensors, config)
+    elif name == "safety_checker":
+        tensors = naming.safety_checker_tensors(tensors)
+    elif name != "unet":
+        tensors = naming.clip_tensors(tensors)
+    return Network(class_name, config, tensors, key_of([file.fingerprint() for file in files]))
+
+
+def read_vae_config(folder: Place) -> Config:
+    """The config of a lone VAE, or of a pipeline's."""
+    folder = vae_folder(folder)
+    config = read_config(folder / layout.CONFIG)
+    if (class_name := config.get("_class_name")) not in CLASSES["vae"]:
+        raise SourceError(
+            f"{folder} holds a lone {class_name or 'model of no named class'}. A folder must hold a whole "
+            f"pipeline (with {layout.INDEX}) or an AutoencoderKL."
+        )
+    return config
+
+
+def vae_folder(folder: Place) -> Place:
+    return folder / "vae" if layout.is_pipeline(folder) else folder
+
+
+def read_vae(folder: Place) -> Network:
+    return read_network(vae_folder(folder), "vae", "AutoencoderKL", read_vae_config(folder))

@@ -1,0 +1,56 @@
+"""Hashes of local files, remembered for as long as a file is untouched."""
+
+import hashlib
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+import xxhash
+
+from publisher import events
+from publisher.artifact.disk import chunks_of
+from publisher.cache import cache_area, key_of
+from publisher.errors import SourceError
+
+Algorithm = Literal["sha256", "xxh3"]
+
+_HASHERS = {"sha256": hashlib.sha256, "xxh3": xxhash.xxh3_128}
+_WORTH_REMEMBERING = 4 * 2**20
+# Timestamps tick as coarsely as this, so a file written more recently can change again unseen.
+_SETTLED_NS = 2 * 10**9
+
+
+def state_of(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def hash_of(path: Path, algorithm: Algorithm) -> str:
+    status = path.stat()
+    hasher = _HASHERS[algorithm]()
+    if status.st_size < _WORTH_REMEMBERING:
+        hasher.update(path.read_bytes())
+        return hasher.hexdigest()
+
+    # ctime gives away an edit whose mtime was put back.
+    name = key_of(str(path.resolve()), state_of(status), status.st_ctime_ns, algorithm)
+    memo = cache_area("hashes") / name
+    with suppress(OSError, UnicodeDecodeError):
+        digest, _, seal = memo.read_text(encoding="ascii").partition(" ")
+        if seal == key_of(name, digest):
+            return digest
+
+    settled = time.time_ns() - status.st_ctime_ns > _SETTLED_NS and (
+        abs(time.time_ns() - status.st_mtime_ns) > _SETTLED_NS
+    )
+    with events.step(f"Hashing {path.name}", status.st_size) as advance:
+        for chunk in chunks_of(path):
+            hasher.update(chunk)
+            advance(len(chunk))
+    if state_of(path.stat()) != state_of(status):
+        raise SourceError(f"{path} is still being written. Run the command again once it is complete.")
+    digest = hasher.hexdigest()
+    if settled:
+        memo.write_text(f"{digest} {key_of(name, digest)}", encoding="ascii")
+    return digest

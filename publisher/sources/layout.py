@@ -1,0 +1,99 @@
+"""Which of a location's files a build uses. This looks at names only."""
+
+import re
+from collections.abc import Collection
+
+from publisher.errors import SourceError
+from publisher.families import NETWORK_OF
+from publisher.recipe.spec import Recipe
+from publisher.sources.places import Place
+
+INDEX = "model_index.json"
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+NETWORKS = tuple(dict.fromkeys(NETWORK_OF.values()))
+TOKENIZERS = ("tokenizer", "tokenizer_2")
+CARRIED = ("scheduler", *TOKENIZERS, "feature_extractor")
+WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin")
+
+_LICENCE = re.compile(r"(licen[cs]e|notice)([-_.](?!py$|json$)[a-z0-9]+){0,3}", re.IGNORECASE)
+# The precision comes before the shard's number or after it, depending on the library's version.
+_WEIGHTS = re.compile(
+    r"(?P<stem>diffusion_pytorch_model|pytorch_model|model)(?P<before>\.(?:fp16|bf16))?"
+    r"(?:-\d{5}-of-(?P<shards>\d{5}))?(?P<after>\.(?:fp16|bf16))?\.(?P<format>safetensors|bin)"
+)
+
+
+def networks_wanted(recipe: Recipe) -> set[str]:
+    wanted = {NETWORK_OF[component] for component in recipe.components or NETWORK_OF}
+    return wanted if recipe.safety_checker else wanted - {"safety_checker"}
+
+
+def is_pipeline(place: Place) -> bool:
+    return (place / INDEX).is_file()
+
+
+def settle(place: Place) -> Place:
+    """A pipeline's folder, a model's folder or one weights file: the thing that a location stands for."""
+    if place.is_file():
+        return place.parent if place.path.name == INDEX else place
+    if is_pipeline(place) or ((place / CONFIG).is_file() and weight_files(place)):
+        return place
+    children = place.children()
+    files = [child for child in children if child.path.suffix.lower() in WEIGHT_SUFFIXES]
+    if len({file.path.stem for file in files}) == 1:
+        return min(files, key=lambda file: WEIGHT_SUFFIXES.index(file.path.suffix.lower()))
+    if choices := [child.path.name for child in children if child in files or is_pipeline(child)]:
+        raise SourceError(
+            f"{place} has no {INDEX}. Name one of these in `file` (or `path`): {', '.join(choices[:20])}."
+        )
+    if children:
+        raise SourceError(f"{place} holds no model: it has neither {INDEX} nor a weights file.")
+    near = [child.path.name for child in place.parent.children()] if place.path.parts else []
+    raise SourceError(
+        f"{place} is missing or empty." + (f" Beside it: {', '.join(near[:20])}." if near else "")
+    )
+
+
+def weight_files(folder: Place) -> list[Place]:
+    """The best set in a model's folder: full precision before half, then safetensors before pickles."""
+    sets: dict[tuple[int, bool, bool, int], list[Place]] = {}
+    for file in folder.children():
+        if match := _WEIGHTS.fullmatch(file.path.name):
+            precision = (None, ".fp16", ".bf16").index(match["before"] or match["after"])
+            shards = int(match["shards"] or 0)
+            # Given both, diffusers loads the shards and transformers the whole file.
+            passed_over = bool(shards) != match["stem"].startswith("diffusion")
+            sets.setdefault((precision, match["format"] == "bin", passed_over, shards), []).append(file)
+    if not sets:
+        return []
+    best = min(sets)
+    *kind, shards = best
+    if sum(list(key[:-1]) == kind for key in sets) > 1:
+        raise SourceError(f"{folder} holds shards from more than one save. Delete the stale ones.")
+    if shards and len(sets[best]) != shards:
+        raise SourceError(f"{folder} has {len(sets[best])} of {shards} shards. Copy or download it again.")
+    return sets[best][: shards or 1]
+
+
+def licence_files(folder: Place) -> list[Place]:
+    return [file for file in folder.children() if _LICENCE.fullmatch(file.path.name) and file.is_file()]
+
+
+def sidecars(file: Place) -> list[Place]:
+    """What may describe a weights file: a web UI's YAML of the same name, and PEFT's settings."""
+    beside = (file.parent / f"{file.path.stem}.yaml", file.parent / ADAPTER_CONFIG)
+    return [sidecar for sidecar in beside if sidecar != file and sidecar.is_file()]
+
+
+def files_used(place: Place, networks: Collection[str]) -> list[Place]:
+    """All that can affect a build from a settled place, given the networks whose weights it takes."""
+    if place.is_file():
+        return [place, *sidecars(place)]
+    if not is_pipeline(place):
+        return [place / CONFIG, *weight_files(place), *licence_files(place)]
+    files = [place / INDEX, *licence_files(place)]
+    for name in (*NETWORKS, *CARRIED):
+        files += [file for file in (place / name).children() if file.path.suffix in (".json", ".txt")]
+        files += weight_files(place / name) if name in networks else []
+    return [file for file in files if file.is_file()]

@@ -1,0 +1,137 @@
+"""Fixing every input of a recipe to one content, and finding that content again."""
+
+import re
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from publisher.artifact.manifest import AppliedLora, Lineage, Origin
+from publisher.cache import key_of
+from publisher.errors import SourceError
+from publisher.families import FAMILIES
+from publisher.recipe.spec import Location, Recipe
+from publisher.sources import layout
+from publisher.sources.hashes import hash_of
+from publisher.sources.known import FAMILY_BY_SHA256
+from publisher.sources.links import public_url
+from publisher.sources.places import Place, local_place, reporting_file_errors
+
+_COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+
+
+def pin(recipe: Recipe) -> Lineage:
+    """Downloads nothing, and asks the Hub only about revisions that are not commits."""
+    source = recipe.source
+    with reporting_file_errors():
+        origin = pin_location(source, source_networks(recipe))
+        family = source.family or FAMILY_BY_SHA256.get(origin.sha256 or "")
+        return Lineage(
+            source=origin,
+            family=family,
+            config=_pin_config(source.config) if source.config else None,
+            ema=source.ema,
+            prediction_type=source.prediction_type,
+            vae=pin_location(recipe.vae, ["vae"]) if recipe.vae else None,
+            loras=tuple(AppliedLora(origin=pin_location(lora), scale=lora.scale) for lora in recipe.loras),
+            clip_skip=recipe.clip_skip,
+            scheduler=recipe.scheduler,
+            components=recipe.components,
+            safety_checker=recipe.safety_checker,
+        )
+
+
+def source_networks(recipe: Recipe) -> set[str]:
+    """The networks whose weights come from `source`."""
+    return layout.networks_wanted(recipe) - ({"vae"} if recipe.vae else set())
+
+
+def _pin_config(folder: Path) -> Origin:
+    place = local_place(folder)
+    if not layout.is_pipeline(place) and not (place / layout.CONFIG).is_file():
+        raise SourceError(f"`config` must be a diffusers folder, and {folder} has no {layout.INDEX}.")
+    files = layout.files_used(place, ()) if layout.is_pipeline(place) else [place / layout.CONFIG]
+    return Origin(kind="path", name=folder.name, fingerprint=_fingerprint(place, files))
+
+
+def _fingerprint(place: Place, files: list[Place]) -> str:
+    root = place.path.parent if place.is_file() else place.path
+    with ThreadPoolExecutor(4) as pool:
+        hashes = list(pool.map(Place.fingerprint, files))
+    return key_of([str(file.path.relative_to(root)) for file in files], hashes)
+
+
+def pin_location(location: Location, networks: Collection[str] = ()) -> Origin:
+    if location.repo:
+        commit = location.revision
+        if not commit or not _COMMIT.fullmatch(commit):
+            # The Hub client takes as long to import as all the rest of `plan` takes to run.
+            from publisher.sources.hub import commit_of
+
+            commit = commit_of(location.repo, commit)
+        return Origin(
+            kind="repo",
+            name=location.repo,
+            revision=commit,
+            file=location.file,
+            sha256=location.sha256,
+            fingerprint=key_of(location.repo, commit, location.file),
+        )
+    if location.url:
+        if not location.sha256:
+            raise SourceError(f"{public_url(location.url)} needs `sha256`.")
+        name = public_url(location.url)
+        return Origin(kind="url", name=name, sha256=location.sha256, fingerprint=location.sha256)
+    assert location.path
+    place = layout.settle(local_place(location.path))
+    _verify(place, location)
+    return Origin(
+        kind="path",
+        name=location.path.name,
+        sha256=hash_of(place.fetch(), "sha256") if place.is_file() else None,
+        fingerprint=_fingerprint(place, layout.files_used(place, networks)),
+    )
+
+
+def _verify(place: Place, location: Location) -> None:
+    if not location.sha256:
+        return
+    if not place.is_file():
+        raise SourceError(f"`sha256` is the hash of one file, and {place} is a folder. Remove it.")
+    if (found := hash_of(place.fetch(), "sha256")) != location.sha256:
+        raise SourceError(
+            f"{place} has SHA-256 {found}, not the recipe's {location.sha256}. "
+            "It is another file, or a damaged or incomplete copy."
+        )
+
+
+def locate(location: Location, origin: Origin, networks: Collection[str] = ()) -> Place:
+    """The settled place of a location, which must still hold what was pinned."""
+    if location.path:
+        if pin_location(location, networks) != origin:
+            raise SourceError(f"{location.path} has changed since this command began. Run it again.")
+        return layout.settle(local_place(location.path))
+    if location.url:
+        from publisher.sources.download import Link
+
+        link = Link(location.url, origin.fingerprint)
+        return Place(link) / link.file_name
+    assert origin.revision
+    place = layout.settle(hub_place(origin.name, origin.revision) / (location.file or ""))
+    _verify(place, location)
+    return place
+
+
+def locate_config(folder: Path, origin: Origin | None) -> Place:
+    if _pin_config(folder) != origin:
+        raise SourceError(f"{folder} has changed since this command began. Run it again.")
+    return local_place(folder)
+
+
+def hub_place(repo: str, commit: str) -> Place:
+    from publisher.sources.hub import Repository
+
+    return Place(Repository(repo, commit))
+
+
+def family_place(family: str) -> Place:
+    return hub_place(FAMILIES[family].repo, FAMILIES[family].revision)
