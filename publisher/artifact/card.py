@@ -1,17 +1,74 @@
-"""Model cards: pure functions of manifests and the recipe."""
+"""Model cards: pure functions of manifests and a recipe's `card` section."""
 
+import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+import yaml
+from jinja2 import Template, TemplateSyntaxError
+
+from publisher.artifact.card_facts import Facts, describe_origin, describe_port
+from publisher.artifact.card_markdown import environment, one_line
 from publisher.artifact.manifest import Manifest
+from publisher.errors import RecipeError
 from publisher.recipe.spec import Card
+
+_HELPERS = {"describe_origin": describe_origin, "describe_port": describe_port}
+_DUMPER = yaml.CSafeDumper if yaml.__with_libyaml__ else yaml.SafeDumper
+
+
+def _front_matter(metadata: dict[str, Any], tags: Sequence[str]) -> str:
+    metadata["tags"] = list(dict.fromkeys(map(one_line, [*metadata["tags"], *tags])))
+    return f"---\n{yaml.dump(metadata, Dumper=_DUMPER, sort_keys=False, width=10_000)}---\n\n"
+
+
+@functools.cache
+def _compile(source: str) -> Template:
+    return environment().from_string(source)
 
 
 def render_card(manifest: Manifest, card: Card, repo_id: str | None = None) -> str:
-    head = f"---\nlicense: {manifest.license}\n---\n\n# {repo_id or manifest.name}: {manifest.tag}\n"
-    return f"{head}\n{card.text}\n\nDigest: `{manifest.digest}`\n"
+    """A maintainer's template makes the body; the Hub's metadata always comes from the manifest."""
+    facts = Facts(manifest, repo_id)
+    context = {"manifest": manifest, "facts": facts, "text": card.text, "repo_id": repo_id, **_HELPERS}
+    if card.template is None:
+        body = environment().get_template("variant.md").render(context)
+    else:
+        try:
+            body = _compile(card.template.read_text(encoding="utf-8-sig")).render(context)
+        except TemplateSyntaxError as error:
+            raise RecipeError(
+                f"{card.template}:{error.lineno}: not a Jinja template: {error.message}"
+            ) from error
+        except Exception as error:  # A template's expressions can raise anything.
+            raise RecipeError(f"The card template {card.template} failed: {error}") from error
+    return _front_matter(facts.metadata, card.tags) + body
 
 
 def render_overview(manifests: Sequence[Manifest], repo_id: str | None, aliases: Mapping[str, str]) -> str:
-    rows = [f"- `{manifest.tag}`: `{manifest.digest}`" for manifest in manifests]
-    rows += [f"- `{alias}` is `{tag}`" for alias, tag in aliases.items()]
-    return "\n".join([f"# {repo_id or 'Variants'}", "", *rows, ""])
+    """A table of the variants, with the default first."""
+    default = aliases.get("default")
+    ordered = sorted(
+        manifests, key=lambda manifest: (manifest.tag != default, manifest.variant.target, manifest.tag)
+    )
+    variants = [Facts(manifest, repo_id) for manifest in ordered]
+    if not variants:
+        return "Nothing is published here yet.\n"
+    names: dict[str, list[str]] = {}
+    for alias, tag in sorted(aliases.items()):
+        names.setdefault(tag, []).append(alias)
+    first = variants[0]
+    body = (
+        environment()
+        .get_template("overview.md")
+        .render(
+            variants=variants,
+            facts=first,
+            manifest=first.manifest,
+            repo_id=repo_id,
+            aliases=names,
+            **_HELPERS,
+        )
+    )
+    tags = [word for facts in variants for word in (facts.manifest.variant.precision, facts.target.name)]
+    return _front_matter(first.metadata, tags) + body

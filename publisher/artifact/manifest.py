@@ -87,12 +87,13 @@ class ComponentRecord(Record):
 
 
 class SampleRecord(Record):
-    """Two pictures among the manifest's `card_files`."""
+    """Two pictures among the manifest's `card_files`. `ran_on` says where the first was made."""
 
     sample: Sample
     picture: str
     reference: str
     psnr: float
+    ran_on: str | None = None
 
 
 class Manifest(Record):

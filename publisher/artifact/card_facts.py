@@ -1,0 +1,169 @@
+"""What a card says about one artifact, worked out from its manifest."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from publisher.artifact.card_markdown import TEMPLATES, Markdown, code, link, text
+from publisher.artifact.manifest import CheckResult, Manifest, Origin, Port
+from publisher.families import FAMILIES
+from publisher.recipe.vocabulary import LICENSES
+from publisher.targets import TARGETS, Target
+
+_HUB = "https://huggingface.co"
+_RESTRICTIONS_START = "You agree not to use the Model"
+# The size of a dimension in the plain onnxruntime snippet; any other that is free gets 64.
+_EXAMPLE_DIMENSIONS = {"batch_size": 1, "sequence_length": 77}
+
+
+def describe_origin(origin: Origin) -> Markdown:
+    if origin.kind == "repo":
+        url = f"{_HUB}/{origin.name}" + (f"/tree/{origin.revision}" if origin.revision else "")
+        parts = [link(origin.name, url)]
+    else:
+        parts = [Markdown(f"{code(origin.name)} (local)") if origin.kind == "path" else code(origin.name)]
+    pins = {"file": origin.file, "revision": origin.revision, "SHA-256": origin.sha256}
+    if not origin.revision and not origin.sha256:
+        pins["fingerprint"] = origin.fingerprint
+    return Markdown(", ".join([*parts, *(f"{name} {code(pin)}" for name, pin in pins.items() if pin)]))
+
+
+def describe_port(port: Port) -> Markdown:
+    shape = ", ".join(map(str, port.shape))
+    return Markdown(f"{code(port.name)} {text(port.dtype)} {code(f'[{shape}]')}")
+
+
+@dataclass(frozen=True)
+class Facts:
+    manifest: Manifest
+    repo_id: str | None
+
+    @property
+    def reference(self) -> str:
+        """What a snippet loads: the Hub branch, or the folder that the card lies in."""
+        return f"{self.repo_id}:{self.manifest.tag}" if self.repo_id else "."
+
+    @property
+    def target(self) -> Target:
+        name = self.manifest.variant.target
+        return TARGETS.get(name) or Target(name, name, name, "onnxruntime")
+
+    @property
+    def is_ir(self) -> bool:
+        return self.manifest.variant.format == "openvino"
+
+    @property
+    def graph_file(self) -> str:
+        return "openvino_model.xml" if self.is_ir else "model.onnx"
+
+    @property
+    def is_plugin(self) -> bool:
+        return self.target.package.startswith("onnxruntime-ep-")
+
+    @property
+    def package(self) -> str:
+        return "openvino" if self.is_ir else self.target.package
+
+    @property
+    def title(self) -> str:
+        if self.manifest.pipeline is None:
+            return "A Stable Diffusion VAE"
+        family = FAMILIES.get(self.manifest.family or "")
+        return f"A {family.title if family else 'Stable Diffusion'} model"
+
+    @property
+    def shapes(self) -> str:
+        size, batch = self.manifest.variant.size, self.manifest.variant.batch
+        return ("{}x{}".format(*size) if size else "any size") + (
+            f", batch {batch}" if batch else ", any batch"
+        )
+
+    @property
+    def task(self) -> str | None:
+        """None where the artifact cannot make a picture by itself."""
+        pipeline = self.manifest.pipeline
+        if pipeline is None or set(self.manifest.left_out) - {"safety_checker", "vae_encoder"}:
+            return None
+        if "Inpaint" not in pipeline and "Img2Img" not in pipeline:
+            return "text-to-image"
+        if "vae_encoder" in self.manifest.left_out:
+            return None
+        return "inpainting" if "Inpaint" in pipeline else "image-to-image"
+
+    def size_of(self, component: str | None = None) -> int:
+        prefix = f"{component}/" if component else ""
+        return sum(entry.size for path, entry in self.manifest.files.items() if path.startswith(prefix))
+
+    @property
+    def checks(self) -> dict[str, CheckResult]:
+        return {name: record.check for name, record in self.manifest.components.items() if record.check}
+
+    @property
+    def checked_on(self) -> str:
+        places = {
+            check.provider if check.native else "the CPU as a stand-in" for check in self.checks.values()
+        }
+        return " and ".join(sorted(places))
+
+    @property
+    def stood_in(self) -> bool:
+        return any(not check.native for check in self.checks.values())
+
+    @property
+    def example(self) -> tuple[str, dict[str, tuple[list[int], str]]]:
+        """A component for the plain snippet, with the shape and type of each input."""
+        components = self.manifest.components
+        name = "vae_decoder" if "vae_decoder" in components else next(iter(components))
+        return name, {
+            port.name: (
+                [side if isinstance(side, int) else _EXAMPLE_DIMENSIONS.get(side, 64) for side in port.shape],
+                port.dtype,
+            )
+            for port in components[name].inputs
+        }
+
+    @property
+    def license_files(self) -> list[str]:
+        return [
+            path for path in self.manifest.files if path.upper().startswith(("LICENSE", "LICENCE", "NOTICE"))
+        ]
+
+    @cached_property
+    def license_text(self) -> str:
+        """The OpenRAIL licences must go along with the weights, and most sources hold no copy of them."""
+        year = 2022 if (self.manifest.family or "").startswith("sd21") else 2023
+        name = {"creativeml-openrail-m": "openrail-m-2022", "openrail++": f"openrail++-{year}"}.get(
+            self.manifest.license
+        )
+        return (TEMPLATES / "licenses" / f"{name}.txt").read_text(encoding="utf-8") if name else ""
+
+    @property
+    def use_restrictions(self) -> Markdown:
+        _, start, rest = self.license_text.partition(_RESTRICTIONS_START)
+        return Markdown((start + rest).replace("\n\n", "\n").replace(":\n", ":\n\n", 1).strip())
+
+    @property
+    def metadata(self) -> dict[str, object]:
+        """The card's front matter, in the terms that the Hub validates."""
+        manifest, lineage = self.manifest, self.manifest.lineage
+        library = "openvino" if self.is_ir else "onnx"
+        tags = [library, "stable-diffusion-xl" if "XL" in (manifest.pipeline or "") else "stable-diffusion"]
+        tags += ["vae"] * (manifest.pipeline is None) + ["inpainting"] * (self.task == "inpainting")
+        metadata: dict[str, object] = {
+            "license": manifest.license if manifest.license in LICENSES else "other"
+        }
+        added = [origin for origin in (lineage.vae, *(lora.origin for lora in lineage.loras)) if origin]
+        bases = [origin.name for origin in (lineage.source, *added) if origin.kind == "repo"]
+        relation = "merge" if added else "quantized"
+        if lineage.source.kind != "repo" and manifest.family in FAMILIES:
+            bases.insert(0, FAMILIES[manifest.family].repo)
+            relation = "merge" if added else "finetune"
+        if bases := list(dict.fromkeys(bases)):
+            # A merge has several base models.
+            relation = "finetune" if relation == "merge" and len(bases) == 1 else relation
+            metadata |= {"base_model": bases, "base_model_relation": relation}
+        if self.task:
+            metadata["pipeline_tag"] = "text-to-image" if self.task == "text-to-image" else "image-to-image"
+        return metadata | {
+            "library_name": library,
+            "tags": [*tags, manifest.variant.precision, self.target.name],
+        }
