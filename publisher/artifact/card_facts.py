@@ -5,6 +5,7 @@ from functools import cached_property
 
 from publisher.artifact.card_markdown import TEMPLATES, Markdown, code, link, text
 from publisher.artifact.manifest import CheckResult, Manifest, Origin, Port
+from publisher.artifact.tasks import is_xl, own_task, task_obstacle
 from publisher.families import FAMILIES
 from publisher.recipe.vocabulary import LICENSES
 from publisher.targets import TARGETS, Target
@@ -39,8 +40,8 @@ class Facts:
 
     @property
     def reference(self) -> str:
-        """What a snippet loads: the Hub branch, or the folder that the card lies in."""
-        return f"{self.repo_id}:{self.manifest.tag}" if self.repo_id else "."
+        """What a snippet loads: the Hub branch, or a folder that holds a copy."""
+        return f"{self.repo_id}:{self.manifest.tag}" if self.repo_id else "model"
 
     @property
     def target(self) -> Target:
@@ -80,14 +81,8 @@ class Facts:
     @property
     def task(self) -> str | None:
         """None where the artifact cannot make a picture by itself."""
-        pipeline = self.manifest.pipeline
-        if pipeline is None or set(self.manifest.left_out) - {"safety_checker", "vae_encoder"}:
-            return None
-        if "Inpaint" not in pipeline and "Img2Img" not in pipeline:
-            return "text-to-image"
-        if "vae_encoder" in self.manifest.left_out:
-            return None
-        return "inpainting" if "Inpaint" in pipeline else "image-to-image"
+        task = own_task(self.manifest)
+        return None if task_obstacle(self.manifest, task) else task
 
     def size_of(self, component: str | None = None) -> int:
         prefix = f"{component}/" if component else ""
@@ -146,7 +141,7 @@ class Facts:
         """The card's front matter, in the terms that the Hub validates."""
         manifest, lineage = self.manifest, self.manifest.lineage
         library = "openvino" if self.is_ir else "onnx"
-        tags = [library, "stable-diffusion-xl" if "XL" in (manifest.pipeline or "") else "stable-diffusion"]
+        tags = [library, "stable-diffusion-xl" if is_xl(manifest) else "stable-diffusion"]
         tags += ["vae"] * (manifest.pipeline is None) + ["inpainting"] * (self.task == "inpainting")
         metadata: dict[str, object] = {
             "license": manifest.license if manifest.license in LICENSES else "other"

@@ -1,0 +1,200 @@
+"""`publisher generate`."""
+
+import math
+import secrets
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from publisher import events
+from publisher.cli.options import json_option
+from publisher.cli.render import echo, print_json, print_table
+from publisher.recipe.vocabulary import SCHEDULERS, parse_size, scheduler_class
+
+if TYPE_CHECKING:
+    from publisher.runtime.profiling import Profile
+
+_PICTURE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_SLOWEST_OPERATORS = 12
+
+
+def _finite(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
+        raise click.BadParameter("must be a finite number.")
+    return value
+
+
+def _png(context: click.Context, option: click.Parameter, path: Path) -> Path:
+    if path.suffix.lower() != ".png":
+        raise click.BadParameter("must end in .png, the format that holds the prompt and seed.")
+    return path
+
+
+def _print_profile(profile: "Profile") -> None:
+    echo()
+    print_table(
+        ["COMPONENT", "LOAD", "RUNS", "EACH", "TOTAL"],
+        [
+            [
+                row.component,
+                f"{row.load_seconds:.2f} s",
+                row.runs,
+                f"{row.seconds / row.runs * 1000:.1f} ms",
+                f"{row.seconds:.2f} s",
+            ]
+            for row in profile.components
+        ],
+    )
+    whole = sum(row.seconds for row in profile.operators) or 1
+    echo()
+    print_table(
+        ["OPERATOR", "COMPONENT", "ON", "TOTAL", "SHARE"],
+        [
+            [row.operator, row.component, row.device, f"{row.seconds:.3f} s", f"{row.seconds / whole:.1%}"]
+            for row in profile.operators[:_SLOWEST_OPERATORS]
+        ],
+    )
+
+
+@click.command()
+@click.argument("model", metavar="DIR_OR_REF")
+@click.option("--prompt", required=True, help="What to draw.")
+@click.option("--negative-prompt", help="What to keep out of the picture.")
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    callback=_png,
+    metavar="OUT.png",
+    help="Where to save it. A batch is saved as OUT-1.png, OUT-2.png and so on.",
+)
+@click.option(
+    "--size", type=parse_size, metavar="WxH", help="Multiples of 8. Default: the image's or the model's."
+)
+@click.option("--steps", type=click.IntRange(1, 999), metavar="N", help="Denoising steps. Default: 50.")
+@click.option(
+    "--seed",
+    type=click.IntRange(0, 2**63 - 1),
+    metavar="N",
+    help="Default: a random one, which the PNG records.",
+)
+@click.option(
+    "--guidance",
+    type=click.FloatRange(min=0),
+    callback=_finite,
+    metavar="SCALE",
+    help="How closely to follow the prompt. Default: 7.5, or 5 for SDXL. Turbo models want 0.",
+)
+@click.option(
+    "--scheduler",
+    type=scheduler_class,
+    metavar="NAME",
+    shell_complete=lambda context, option, start: [name for name in SCHEDULERS if name.startswith(start)],
+    help=f"One of {', '.join(SCHEDULERS)}. Default: the model's.",
+)
+@click.option(
+    "--batch",
+    type=click.IntRange(1, 64),
+    default=1,
+    metavar="N",
+    help="Pictures to make, with seeds that count up.",
+)
+@click.option("--image", type=_PICTURE, help="A picture to start from.")
+@click.option("--mask", type=_PICTURE, help="With --image: white is redrawn and black is kept.")
+@click.option(
+    "--strength",
+    type=click.FloatRange(0, 1, min_open=True),
+    callback=_finite,
+    metavar="FRACTION",
+    help="With --image: how far to depart from it.",
+)
+@click.option("--refiner", metavar="DIR_OR_REF", help="An SDXL refiner for the last steps.")
+@click.option(
+    "--refine-from",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    callback=_finite,
+    metavar="FRACTION",
+    help="With --refiner: where it takes over. Default: 0.8.",
+)
+@click.option(
+    "--from", "source", metavar="DEST", help="The registry to pull from: a folder or hf://NAMESPACE."
+)
+@click.option("--offline", is_flag=True, help="Use the copy that an earlier pull verified.")
+@click.option(
+    "--device",
+    metavar="NAME",
+    help="Run on this target's provider instead of the variant's own. For OpenVINO IR: CPU, GPU or NPU.",
+)
+@click.option(
+    "--profile", "profiled", is_flag=True, help="Show time per component and the slowest operators."
+)
+@json_option
+def command(model: str, output: Path, profiled: bool, as_json: bool, **options: Any) -> None:
+    """Make pictures with an artifact: from text, from an image, or by inpainting.
+
+    \b
+    Examples:
+      publisher generate acme/sd15-onnx:fp16-cuda --prompt "a lighthouse at dusk" -o lighthouse.png
+      publisher generate model --prompt "as a watercolour" --image photo.jpg --strength 0.6 -o art.png
+      publisher generate model --prompt "a red door" --image house.png --mask door.png -o house2.png
+      publisher generate sdxl --refiner refiner --prompt "a fox" --steps 30 --seed 7 -o fox.png
+    """
+    for option, needed in (("mask", "image"), ("strength", "image"), ("refine_from", "refiner")):
+        if options[option] is not None and options[needed] is None:
+            raise click.UsageError(f"--{option.replace('_', '-')} needs --{needed}.")
+    from publisher import generator
+
+    generator.require_generate_extra()
+    from publisher.runtime.pictures import read_mask, read_picture, save_png
+
+    image = options["image"] and read_picture(options["image"])
+    mask = options["mask"] and read_mask(options["mask"])
+    output.parent.mkdir(parents=True, exist_ok=True)
+    base, refiner = (
+        None
+        if ref is None
+        else generator.open_model(ref, **{name: options[name] for name in ("source", "device", "offline")})
+        for ref in (model, options["refiner"])
+    )
+    assert base is not None
+
+    from publisher.runtime.drawing import Request
+    from publisher.runtime.profiling import Profile
+
+    first = secrets.randbelow(2**32) if options["seed"] is None else options["seed"]
+    request = Request(
+        seeds=tuple(range(first, first + options["batch"])),
+        image=image,
+        mask=mask,
+        **{
+            name: options[name]
+            for name in ("prompt", "negative_prompt", "size", "steps", "guidance", "strength")
+        },
+    )
+    profile = Profile([], []) if profiled else None
+    pictures = generator.generate(
+        base,
+        request,
+        scheduler=options["scheduler"],
+        refiner=refiner,
+        refine_from=options["refine_from"] or generator.REFINE_FROM,
+        profile=profile,
+    )
+    saved = []
+    for number, picture in enumerate(pictures, 1):
+        path = output.with_stem(f"{output.stem}-{number}") if len(pictures) > 1 else output
+        save_png(picture.image, path, picture.record)
+        saved.append({"path": path, "flagged": picture.flagged, **picture.record})
+        if picture.flagged:
+            events.notice(
+                f"{path} is black: the model's safety checker flagged it. Try another prompt or seed."
+            )
+        if not as_json:
+            echo(f"{path}  {picture.image.width}x{picture.image.height}  seed {picture.record['seed']}")
+    if as_json:
+        print_json({"pictures": saved, "profile": profile and asdict(profile)})
+    elif profile:
+        _print_profile(profile)

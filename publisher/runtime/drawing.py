@@ -1,0 +1,101 @@
+"""One request for pictures, turned into calls of diffusers' pipelines."""
+
+import inspect
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from PIL import Image
+
+from publisher import events
+from publisher.errors import PublisherError
+
+# A photograph with more than this many times the model's own area is scaled down to that area.
+_LARGEST_AREA = 4
+
+
+@dataclass(frozen=True)
+class Request:
+    """One picture for each seed. What is None takes the pipeline's default."""
+
+    prompt: str
+    seeds: tuple[int, ...]
+    negative_prompt: str | None = None
+    size: tuple[int, int] | None = None
+    steps: int | None = None
+    guidance: float | None = None
+    image: Image.Image | None = None
+    mask: Image.Image | None = None
+    strength: float | None = None
+
+    def generators(self) -> list[torch.Generator]:
+        return [torch.Generator().manual_seed(seed) for seed in self.seeds]
+
+
+def native_size(pipeline: Any) -> tuple[int, int]:
+    latent = pipeline.unet.config.sample_size or 64
+    height, width = (latent, latent) if isinstance(latent, int) else latent
+    return width * pipeline.vae_scale_factor, height * pipeline.vae_scale_factor
+
+
+def size_for(image: Image.Image, native: tuple[int, int]) -> tuple[int, int]:
+    """The image's own size in multiples of 8, or less where a camera made it."""
+    ratio = math.prod(image.size) / math.prod(native)
+    scale = ratio**-0.5 if ratio > _LARGEST_AREA else 1
+    width, height = (max(8, int(side * scale) // 8 * 8) for side in image.size)
+    if scale < 1:
+        events.notice(
+            f"The image is scaled down to {width}x{height}, near the model's own size; --size overrides."
+        )
+    return width, height
+
+
+def arguments_for(pipeline: Any, request: Request) -> dict[str, Any]:
+    """The call that the request stands for, with the pipeline's defaults spelled out."""
+    parameters = inspect.signature(pipeline.__call__).parameters
+    size = request.size
+    if size is None:
+        size = size_for(request.image, native_size(pipeline)) if request.image else native_size(pipeline)
+    given = {
+        "prompt": request.prompt,
+        "negative_prompt": request.negative_prompt,
+        "num_images_per_prompt": len(request.seeds),
+        "generator": request.generators(),
+        "num_inference_steps": request.steps,
+        "guidance_scale": request.guidance,
+        "strength": request.strength,
+        "width": size[0],
+        "height": size[1],
+        "image": request.image and request.image.resize(size, Image.Resampling.LANCZOS),
+        "mask_image": request.mask,
+    }
+    arguments = {
+        name: parameters[name].default if value is None else value
+        for name, value in given.items()
+        if name in parameters
+    }
+    if request.mask:
+        # Inpainting pairs generators with images, and with one image would use the first for all.
+        arguments |= {name: [arguments[name]] * len(request.seeds) for name in ("image", "mask_image")}
+    return arguments
+
+
+def call(pipeline: Any, label: str, arguments: dict[str, Any]) -> Any:
+    """Run the pipeline, reporting its progress as events."""
+    total = 1000
+    done = 0
+    pipeline.set_progress_bar_config(disable=True)
+    with events.step(label, total) as advance:
+
+        def on_step(_: Any, index: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+            nonlocal done
+            reached = total * (index + 1) // pipeline.num_timesteps
+            advance(reached - done)
+            done = reached
+            return tensors
+
+        try:
+            return pipeline(**arguments, callback_on_step_end=on_step)
+        except ValueError as error:
+            raise PublisherError(f"diffusers refuses these settings: {error}") from error

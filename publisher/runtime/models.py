@@ -1,0 +1,64 @@
+"""An artifact's folder, and the provider that is to run it."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+from publisher import events
+from publisher.artifact.manifest import Manifest
+from publisher.errors import PublisherError
+from publisher.runtime.components import Component
+from publisher.runtime.graphs import Graph, OpenVinoGraph, import_openvino, open_onnx_graph
+from publisher.runtime.sessions import ProviderError, obstacle
+from publisher.targets import TARGETS
+
+
+@dataclass(frozen=True)
+class Model:
+    """`held` are the components in the folder. `reference` is pinned by digest.
+
+    `device` is a target whose provider runs the graphs in place of the variant's own, or for OpenVINO IR
+    one of OpenVINO's devices.
+    """
+
+    folder: Path
+    manifest: Manifest
+    held: tuple[str, ...]
+    reference: str
+    device: str | None = None
+
+    @property
+    def is_ir(self) -> bool:
+        return self.manifest.variant.format == "openvino"
+
+    @property
+    def _target(self) -> str:
+        return (self.device or self.manifest.variant.target).lower()
+
+    def require_runnable(self) -> None:
+        if self.is_ir:
+            import_openvino()
+        elif self._target not in TARGETS:
+            raise PublisherError(f"There is no target {self._target}. Choose from: {', '.join(TARGETS)}.")
+        elif cause := obstacle(TARGETS[self._target]):
+            raise ProviderError(f"{self.manifest.name}:{self.manifest.tag} cannot run here. {cause}")
+
+    def components(self, traces: Path | None = None) -> dict[str, Component]:
+        """Each opens its graph on first use. With `traces`, a folder, the graphs time their operators."""
+        return {
+            name: Component(
+                name,
+                self.manifest.components[name].inputs,
+                functools.partial(self._open, name, traces),
+                self.manifest.variant.size,
+            )
+            for name in self.held
+        }
+
+    def _open(self, name: str, traces: Path | None) -> Graph:
+        with events.step(f"Loading {name}"):
+            if self.is_ir:
+                model = self.folder / name / "openvino_model.xml"
+                return OpenVinoGraph(model, device=self.device and self.device.upper(), profile=bool(traces))
+            profile = traces / name if traces else None
+            return open_onnx_graph(self.folder / name / "model.onnx", TARGETS[self._target], profile=profile)

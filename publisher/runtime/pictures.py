@@ -1,0 +1,48 @@
+"""Pictures in and out: reading photographs and masks, and PNGs that say how they were made."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from PIL import Image, ImageOps, PngImagePlugin
+
+from publisher.errors import PublisherError
+
+
+def _read(path: Path, background: str) -> Image.Image:
+    """As a viewer shows it: upright, in 8 bits, and with `background` behind what is transparent."""
+    try:
+        with Image.open(path) as stored:
+            picture = ImageOps.exif_transpose(stored)
+            if picture.mode.startswith("I"):
+                # Pillow would clip 16-bit greys to white.
+                picture = picture.convert("I").point(lambda value: value * (1 / 257))
+            picture = picture.convert("RGBA")
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise PublisherError(f"Cannot read {path} as a picture: {error}") from error
+    return Image.alpha_composite(Image.new("RGBA", picture.size, background), picture).convert("RGB")
+
+
+def read_picture(path: Path) -> Image.Image:
+    return _read(path, "white")
+
+
+def read_mask(path: Path) -> Image.Image:
+    mask = _read(path, "black").convert("L")
+    if not any(mask.histogram()[128:]):
+        raise PublisherError(f"The mask {path} has no white in it. Paint white what is to be redrawn.")
+    return mask
+
+
+def save_png(picture: Image.Image, path: Path, record: Mapping[str, object]) -> None:
+    """`record` becomes text chunks. A failure leaves any earlier file as it was."""
+    chunks = PngImagePlugin.PngInfo()
+    for key, value in record.items():
+        if value is not None:
+            chunks.add_text(key, str(value))
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        picture.save(partial, "PNG", pnginfo=chunks)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
