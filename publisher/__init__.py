@@ -1,5 +1,6 @@
 """Build, check and publish Stable Diffusion for ONNX Runtime and OpenVINO."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,10 @@ if TYPE_CHECKING:
     from publisher.releaser import publish
 
 __all__ = ["PublisherError", "build", "load_pipeline", "publish", "pull"]
+
+# Both runtimes report usage to their makers unless told otherwise before they are imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 # Imported on first use, so that the command line starts fast and the base install needs no torch.
 _HOMES = {"build": "builder", "load_pipeline": "generator", "publish": "releaser", "pull": "puller"}

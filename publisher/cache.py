@@ -2,7 +2,11 @@
 
 import json
 import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import platformdirs
 import xxhash
@@ -17,6 +21,18 @@ def cache_area(name: str) -> Path:
     area = cache_root() / name
     area.mkdir(parents=True, exist_ok=True)
     return area
+
+
+@contextmanager
+def write_entry(path: Path) -> Iterator[BinaryIO]:
+    """Other processes see the whole file or none."""
+    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def key_of(*parts: object) -> str:

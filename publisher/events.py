@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """A piece of work. `total` is in bytes, where the work has a size."""
+    """A piece of work. `total` is its size in bytes, or a count, where it has one."""
 
     label: str
     total: int | None = None
@@ -65,7 +65,7 @@ def notice(text: str) -> None:
 
 @contextmanager
 def step(label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-    """Report a step; the yielded function reports bytes done."""
+    """Report a step; the yielded function reports how much more is done."""
     current = Step(label, total)
     _emit(Started(current))
     succeeded = False

@@ -26,17 +26,17 @@ def external_locations(graph: Path) -> set[str]:
         while pending:
             kind, start, end = pending.pop()
             if kind == "entry":
-                entry = {number: data[first:last] for number, first, last in _fields(data, start, end)}
+                entry = {number: data[first:last] for number, first, last in fields(data, start, end)}
                 if entry.get(1) == b"location":
                     locations.add(entry.get(2, b"").decode())
                 continue
-            for number, first, last in _fields(data, start, end):
+            for number, first, last in fields(data, start, end):
                 if child := _FIELDS[kind].get(number):
                     pending.append((child, first, last))
     return locations
 
 
-def _fields(data: mmap.mmap, position: int, end: int) -> Iterator[tuple[int, int, int]]:
+def fields(data: mmap.mmap, position: int, end: int) -> Iterator[tuple[int, int, int]]:
     """The number and extent of each length-delimited field."""
     while position < end:
         key, position = _varint(data, position, end)

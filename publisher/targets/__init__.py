@@ -1,82 +1,172 @@
-"""The execution providers, as data: one entry of `TARGETS` adds a target."""
+"""The execution providers, as data: one entry of `TARGETS` adds a target.
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+Operators and limits are those of onnxruntime 1.24's kernel registrations and provider pages.
+"""
 
-OPSETS = range(14, 22)
+from typing import TypeVar
+
+from publisher.targets.target import OPSETS, Target
+
+__all__ = ["OPSETS", "TARGETS", "Target"]
 
 
-@dataclass(frozen=True)
-class Target:
-    """What a provider takes, and how a session on it is made.
+_First = TypeVar("_First")
 
-    `fused` maps each com.microsoft operator or feature that graphs may use to the first onnxruntime
-    that has it on this provider. The features are `PackedAttention` and `CausalAttention`.
-    """
 
-    name: str
-    summary: str
-    provider: str
-    package: str
-    opsets: range = OPSETS
-    default_opset: int = 17
-    precisions: tuple[str, ...] = ("fp32", "fp16")
-    fused: Mapping[str, str] = field(default_factory=dict)
-    first_onnxruntime: str = "1.14"
-    # Last dimensions that the BiasSplitGelu and BiasAdd kernels take; None where any will do.
-    split_gelu_widths: frozenset[int] | None = None
-    bias_add_widths: frozenset[int] | None = None
-    missing_operators: frozenset[str] = frozenset()
-    missing_types: frozenset[str] = frozenset()
-    max_rank: int | None = None
-    prefers_fixed_shapes: bool = False
-    provider_options: Mapping[str, str] = field(default_factory=dict)
-    session_options: Mapping[str, object] = field(default_factory=dict)
+def _since(first: _First, names: str) -> dict[str, _First]:
+    return dict.fromkeys(names.split(), first)
 
+
+_RANDOM = "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
+_NOT_ON_GPUS = "AffineGrid DeformConv Det GroupNormalization Mish NonMaxSuppression SplitToSequence Unique"
+_COMMON_FUSED = "Attention BiasGelu EmbedLayerNormalization FastGelu FusedMatMul MatMulNBits"
+_QUANTIZED = "DequantizeLinear QAttention QuantizeLinear"
+
+_CPU = Target(
+    "cpu",
+    "any CPU",
+    "CPUExecutionProvider",
+    "onnxruntime",
+    precisions=("fp32", "fp16", "int8"),
+    fused={
+        **_since("1.14", "DynamicQuantizeMatMul"),
+        **_since("1.16", "MultiHeadAttention AttentionBias"),
+        **_since("1.18", "CausalAttention"),
+    },
+    other_fused=(
+        f"{_COMMON_FUSED} {_QUANTIZED} FusedConv FusedGemm Gelu GroupQueryAttention MatMulIntegerToFloat QGemm "
+        "QLinearAdd QLinearConcat QLinearConv QLinearMul QLinearSigmoid QLinearSoftmax QuickGelu "
+        "RotaryEmbedding SkipLayerNormalization"
+    ).split(),
+    newest_opset=28,
+)
+
+_CUDA = Target(
+    "cuda",
+    "NVIDIA GPUs",
+    "CUDAExecutionProvider",
+    "onnxruntime-gpu",
+    opsets=range(14, 19),
+    # TF32 keeps ten bits of a float, which is not the fp32 that a variant promises.
+    provider_options={"use_tf32": "0"},
+    fused={
+        **_since("1.14", "Gelu GroupNorm NhwcConv QuickGelu SkipLayerNormalization"),
+        **_since("1.15", "AttentionBias BiasAdd MultiHeadAttention PackedAttention"),
+        **_since("1.17", "BiasSplitGelu SkipGroupNorm"),
+        **_since("1.19", "CausalAttention"),
+    },
+    widths={"BiasSplitGelu": (2560, 5120, 6144, 10240, 12288), "BiasAdd": (320, 640, 1280)},
+    merges_projections=True,
+    fp32_inside_norms=True,
+    other_fused=f"{_COMMON_FUSED} {_QUANTIZED} FusedConv GroupQueryAttention RotaryEmbedding".split(),
+    missing_operators={
+        **_since(1, f"{_NOT_ON_GPUS} Acos Asin Atan Bernoulli Cosh Multinomial Sinh Tan LpNormalization"),
+        **_since(1, "ConvInteger DynamicQuantizeLinear QLinearConv QLinearMatMul"),
+        **_since(19, "Equal Pad Resize Size"),
+        **_since(20, "ConstantOfShape ReduceMax ReduceMin"),
+        **_since(21, "Flatten Identity If Loop"),
+        **_since(22, "ConvTranspose Cos InstanceNormalization MaxPool Sin Softplus"),
+        **_since(24, "Cast Reshape Squeeze Transpose Unsqueeze"),
+    },
+)
+
+_DIRECTML = Target(
+    "directml",
+    "DirectX 12 GPUs on Windows",
+    "DmlExecutionProvider",
+    "onnxruntime-directml",
+    opsets=range(14, 21),
+    session_options={"enable_mem_pattern": False},
+    fused=_since(
+        "1.16",
+        "AttentionBias BiasAdd BiasSplitGelu Gelu GroupNorm MultiHeadAttention NhwcConv PackedAttention "
+        "QuickGelu SkipLayerNormalization",
+    ),
+    first_fused_opset=16,
+    merges_projections=True,
+    other_fused=f"{_COMMON_FUSED} {_QUANTIZED} DynamicQuantizeMatMul MatMulIntegerToFloat QLinearAdd".split(),
+    missing_operators={
+        **_since(1, f"{_NOT_ON_GPUS} {_RANDOM} Attention Compress Gelu HardSwish Loop Scan"),
+        **_since(18, "ScatterElements ScatterND"),
+        **_since(20, "ConstantOfShape GridSample"),
+    },
+    missing_types=("float64",),
+    newest_opset=20,
+    prefers_fixed_shapes=True,
+)
+
+_TENSORRT = Target(
+    "tensorrt",
+    "NVIDIA GPUs through TensorRT",
+    "TensorrtExecutionProvider",
+    "onnxruntime-gpu",
+    missing_types=("float64",),
+    newest_opset=24,
+    prefers_fixed_shapes=True,
+)
+
+_MIGRAPHX = Target(
+    "migraphx",
+    "AMD GPUs on Linux",
+    "MIGraphXExecutionProvider",
+    "onnxruntime-migraphx",
+    first_onnxruntime="1.23",
+    fused=_since("1.23", "GroupNorm MultiHeadAttention NhwcConv"),
+    other_fused=None,
+    prefers_fixed_shapes=True,
+)
+
+_OPENVINO = Target(
+    "openvino",
+    "Intel CPUs, GPUs and NPUs",
+    "OpenVINOExecutionProvider",
+    "onnxruntime-openvino",
+    first_onnxruntime="1.23",
+    # Left alone, OpenVINO computes in bf16 on the CPUs that have it, whatever the graph says.
+    provider_options={"load_config": '{"CPU": {"INFERENCE_PRECISION_HINT": "f32"}}'},
+    other_fused=f"{_COMMON_FUSED} FusedConv FusedGemm Gelu QuickGelu SkipLayerNormalization".split(),
+    missing_types=("float64",),
+)
+
+_COREML = Target(
+    "coreml",
+    "Apple silicon",
+    "CoreMLExecutionProvider",
+    "onnxruntime",
+    first_onnxruntime="1.21",
+    provider_options={"ModelFormat": "MLProgram"},
+    missing_operators=_since(1, f"{_RANDOM} Cos Sin"),
+    missing_types=("float64",),
+    newest_opset=25,
+    max_rank=5,
+    prefers_fixed_shapes=True,
+)
+
+_WEBGPU = Target(
+    "webgpu",
+    "browsers, and GPUs through WebGPU",
+    "WebGpuExecutionProvider",
+    "onnxruntime-ep-webgpu",
+    first_onnxruntime="1.24",
+    fused=_since(
+        "1.24", "AttentionBias BiasAdd BiasSplitGelu Gelu MultiHeadAttention QuickGelu SkipLayerNormalization"
+    ),
+    widths={"BiasSplitGelu": (2560, 5120, 10240), "BiasAdd": (320, 640, 1280)},
+    other_fused="Attention BiasGelu FastGelu GroupNorm GroupQueryAttention MatMulNBits RotaryEmbedding".split(),
+    missing_operators=_since(1, _RANDOM),
+    missing_types=("float64",),
+    newest_opset=23,
+)
+
+_GENERIC = Target(
+    "generic",
+    "any ONNX runtime (standard operators only)",
+    "CPUExecutionProvider",
+    "onnxruntime",
+    falls_back=False,
+)
 
 TARGETS = {
     target.name: target
-    for target in (
-        Target(
-            "cpu",
-            "any CPU",
-            "CPUExecutionProvider",
-            "onnxruntime",
-            precisions=("fp32", "fp16", "int8"),
-            fused={"MultiHeadAttention": "1.16", "CausalAttention": "1.18"},
-        ),
-        Target(
-            "cuda",
-            "NVIDIA GPUs",
-            "CUDAExecutionProvider",
-            "onnxruntime-gpu",
-            opsets=range(14, 19),
-        ),
-        Target(
-            "directml",
-            "DirectX 12 GPUs on Windows",
-            "DmlExecutionProvider",
-            "onnxruntime-directml",
-            opsets=range(14, 21),
-            prefers_fixed_shapes=True,
-            session_options={"enable_mem_pattern": False},
-        ),
-        Target("tensorrt", "NVIDIA GPUs through TensorRT", "TensorrtExecutionProvider", "onnxruntime-gpu"),
-        Target("migraphx", "AMD GPUs on Linux", "MIGraphXExecutionProvider", "onnxruntime-migraphx"),
-        Target("openvino", "Intel CPUs, GPUs and NPUs", "OpenVINOExecutionProvider", "onnxruntime-openvino"),
-        Target(
-            "coreml",
-            "Apple silicon",
-            "CoreMLExecutionProvider",
-            "onnxruntime",
-            prefers_fixed_shapes=True,
-            provider_options={"ModelFormat": "MLProgram"},
-        ),
-        Target(
-            "webgpu", "browsers, and GPUs through WebGPU", "WebGpuExecutionProvider", "onnxruntime-ep-webgpu"
-        ),
-        Target(
-            "generic", "any ONNX runtime (standard operators only)", "CPUExecutionProvider", "onnxruntime"
-        ),
-    )
+    for target in (_CPU, _CUDA, _DIRECTML, _TENSORRT, _MIGRAPHX, _OPENVINO, _COREML, _WEBGPU, _GENERIC)
 }

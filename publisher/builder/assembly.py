@@ -1,0 +1,72 @@
+"""Puts a variant's components and small files together under one manifest."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from publisher import sources
+from publisher.artifact.bundle import Bundle
+from publisher.artifact.checksums import digest_of, entry_of
+from publisher.artifact.manifest import Lineage, Manifest
+from publisher.build_key import build_key, tools_for
+from publisher.builder.component import Job, make_component
+from publisher.builder.layout import component_config, left_out, pipeline_files
+from publisher.builder.specs import components_of, graph_spec
+from publisher.checkpoint import Checkpoint
+from publisher.errors import BuildError, PublisherError
+from publisher.recipe.spec import CheckLevel, Recipe
+from publisher.targets.target import newest
+
+
+def _bundle(
+    recipe: Recipe, tag: str, lineage: Lineage, checkpoint: Checkpoint, check: CheckLevel, rebuild: bool
+) -> Bundle:
+    variant = recipe.variants[tag]
+    job = Job(tag, checkpoint, recipe.shard_size, variant.format == "openvino", check, rebuild)
+    specs = {name: graph_spec(checkpoint, variant, name) for name in components_of(recipe, checkpoint)}
+    components = {name: make_component(job, spec) for name, spec in specs.items()}
+
+    small = pipeline_files(checkpoint, components)
+    for name, component in components.items():
+        small[f"{name}/config.json"] = component_config(specs[name].class_name, component.config)
+    files = {path: entry_of(data) for path, data in small.items()}
+    contents: dict[str, Path | bytes] = dict(small)
+    for name, component in components.items():
+        for file, entry in component.stored.files.items():
+            files[f"{name}/{file}"], contents[f"{name}/{file}"] = entry, component.stored.folder / file
+
+    minimums = [version for component in components.values() if (version := component.minimum_onnxruntime)]
+    manifest = Manifest(
+        name=recipe.name,
+        tag=tag,
+        license=recipe.license,
+        digest=digest_of(files),
+        build_key=build_key(recipe, tag, lineage, check),
+        family=checkpoint.family,
+        pipeline=checkpoint.index["_class_name"] if checkpoint.index else None,
+        variant=variant,
+        lineage=lineage,
+        tools=tools_for(recipe, tag),
+        check=check,
+        minimum_onnxruntime=newest(minimums) if minimums else None,
+        components={name: component.record for name, component in components.items()},
+        left_out=left_out(checkpoint, components),
+        files=dict(sorted(files.items())),
+    )
+    return Bundle(manifest, contents)
+
+
+def bundles(
+    recipe: Recipe, tags: Sequence[str], lineage: Lineage, check: CheckLevel, rebuild: bool
+) -> Iterator[tuple[str, Bundle | PublisherError]]:
+    try:
+        checkpoint = sources.open_checkpoint(recipe, lineage)
+    except PublisherError as error:
+        yield from ((tag, error) for tag in tags)
+        return
+    for tag in tags:
+        try:
+            yield tag, _bundle(recipe, tag, lineage, checkpoint, check, rebuild)
+        except PublisherError as error:
+            yield tag, error
+        except (OSError, MemoryError) as error:
+            yield tag, BuildError(f"The build stopped: {error or 'out of memory'}")

@@ -1,0 +1,184 @@
+"""One component of one variant: traced, written, checked, and made safe where fp16 is short of range."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from publisher import events
+from publisher.artifact.manifest import CheckResult, ComponentRecord, FileEntry
+from publisher.build_key import BUILD_CODE, GRAPH_CODE, code_hash, tool_versions
+from publisher.builder import memos, store
+from publisher.builder.openvino_ir import IR_FILE, convert
+from publisher.cache import key_of
+from publisher.checkpoint import Checkpoint, Network
+from publisher.checks import gate
+from publisher.checks.references import References
+from publisher.errors import CheckError
+from publisher.families import NETWORK_OF
+from publisher.recipe.spec import CheckLevel
+from publisher.runtime.sessions import import_onnxruntime
+from publisher.targets import TARGETS
+from publisher.template import MODEL_FILE, Frozen, GraphSpec, Template
+from publisher.weights.evaluation import require_tensors
+from publisher.weights.writer import write_model
+
+# Each round widens the modules that overflowed; what they feed may overflow in the next.
+WIDENING_ROUNDS = 4
+EVERY_MODULE = "*"
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the components of one variant have in common."""
+
+    tag: str
+    checkpoint: Checkpoint
+    shard_size: int
+    as_openvino: bool
+    check: CheckLevel
+    rebuild: bool
+
+
+@dataclass(frozen=True)
+class Component:
+    record: ComponentRecord
+    stored: store.Stored
+    config: dict[str, Any]
+    minimum_onnxruntime: str | None
+
+
+class Verdict(Frozen):
+    """A passed check of exactly `files`, with the modules that had to be widened for it and why."""
+
+    files: dict[str, FileEntry]
+    result: CheckResult
+    widened: tuple[str, ...] = ()
+    overflow: float = 0
+
+
+@dataclass(frozen=True)
+class _Written:
+    template: Template
+    onnx: store.Stored
+    shipped: store.Stored
+
+    def remove(self) -> None:
+        for entry in (self.onnx, self.shipped):
+            store.remove(entry.folder)
+
+
+def template_of(spec: GraphSpec, *, fresh: bool = False) -> Template:
+    def trace() -> Template:
+        with events.step(f"Tracing {spec.component}"):
+            from publisher.graph.export import export
+
+            return export(spec)
+
+    key = key_of(spec.model_dump(mode="json"), tool_versions(), code_hash(*GRAPH_CODE))
+    return memos.memoized("templates", key, Template, trace, fresh=fresh)
+
+
+def _network(job: Job, spec: GraphSpec) -> Network:
+    return job.checkpoint.networks[NETWORK_OF[spec.component]]
+
+
+def _key(job: Job, spec: GraphSpec, *more: object) -> str:
+    inputs = (spec.model_dump(mode="json"), _network(job, spec).fingerprint, job.shard_size)
+    return key_of(*inputs, tool_versions(), code_hash(*BUILD_CODE), *more)
+
+
+def _write(job: Job, spec: GraphSpec) -> _Written:
+    template, tensors = template_of(spec, fresh=job.rebuild), _network(job, spec).tensors
+    label = f"{job.tag}: {spec.component}"
+
+    def write(folder: Path) -> dict[str, FileEntry]:
+        return write_model(
+            template.model, template.weights, tensors, folder, job.shard_size, f"Building {label}"
+        )
+
+    require_tensors(template.weights, tensors, NETWORK_OF[spec.component])
+    onnx = shipped = store.stored(_key(job, spec), write, rebuild=job.rebuild)
+    if job.as_openvino:
+        shipped = store.stored(
+            _key(job, spec, tool_versions("openvino")),
+            lambda folder: convert(onnx.folder / MODEL_FILE, folder, f"Converting {label}"),
+            rebuild=job.rebuild,
+        )
+    return _Written(template, onnx, shipped)
+
+
+def _subject(job: Job, spec: GraphSpec, written: _Written) -> gate.Subject:
+    converted = written.shipped.folder / IR_FILE if job.as_openvino else None
+    # fp16 inputs and outputs round the results of a component that computes in fp32.
+    precision = "fp16" if spec.io_precision == "fp16" and spec.precision == "fp32" else spec.precision
+    return gate.Subject(
+        spec.component, written.onnx.folder / MODEL_FILE, TARGETS[spec.target], precision, converted
+    )
+
+
+def _widen(spec: GraphSpec, modules: tuple[str, ...]) -> GraphSpec:
+    return spec.model_copy(update={"keep_fp32": spec.keep_fp32 + modules})
+
+
+def _write_checked(job: Job, spec: GraphSpec) -> tuple[_Written, Verdict]:
+    template = template_of(spec)
+    references = References(job.checkpoint, spec, template, job.check)
+    native = gate.runs_natively(TARGETS[spec.target], job.as_openvino)
+    key = _key(job, spec, references.key, job.as_openvino, native, import_onnxruntime().__version__)
+    known = None if job.rebuild else memos.recall("references", key, Verdict)
+    widened, overflow = (known.widened, known.overflow) if known else ((), 0.0)
+    for attempt in range(WIDENING_ROUNDS + 1):
+        written = _write(job, _widen(spec, widened))
+        if known and known.files == written.shipped.files:
+            return written, known
+        try:
+            cases = references.cases()
+            with events.step(f"Checking {job.tag}: {spec.component}"):
+                result = gate.check(_subject(job, spec, written), cases)
+        except gate.ShortOfHeadroom as shortage:
+            written.remove()
+            if spec.precision != "fp16" or EVERY_MODULE in widened:
+                raise
+            last_resort = attempt == WIDENING_ROUNDS - 1 or "" in shortage.modules
+            widened = (EVERY_MODULE,) if last_resort else tuple(dict.fromkeys(widened + shortage.modules))
+            overflow = max(overflow, shortage.peak)
+        except CheckError:
+            written.remove()
+            raise
+        else:
+            verdict = Verdict(files=written.shipped.files, result=result, widened=widened, overflow=overflow)
+            return written, memos.remember("references", key, verdict)
+    raise AssertionError("the last round widens every module")
+
+
+def _listed(modules: tuple[str, ...]) -> str:
+    if EVERY_MODULE in modules:
+        return "all modules"
+    return ", ".join(modules[:6]) + (f" and {len(modules) - 6} more" if len(modules) > 6 else "")
+
+
+def make_component(job: Job, spec: GraphSpec) -> Component:
+    result, safeguards = None, []
+    if spec.keep_fp32:
+        safeguards.append(f"Kept in fp32 by the recipe: {_listed(spec.keep_fp32)}.")
+    if job.check == "none":
+        written = _write(job, spec)
+    else:
+        written, verdict = _write_checked(job, spec)
+        result = verdict.result
+        if verdict.widened:
+            reason = f"activations reached {verdict.overflow:,.0f}, too close to the end of fp16"
+            safeguards.append(f"Kept in fp32 because {reason}: {_listed(verdict.widened)}.")
+            events.notice(f"{job.tag}: {spec.component}: {safeguards[-1]}")
+    template = written.template
+    record = ComponentRecord(
+        precision=spec.precision,
+        inputs=template.inputs,
+        outputs=template.outputs,
+        fused=template.fused,
+        safeguards=(*template.safeguards, *safeguards),
+        check=result,
+    )
+    return Component(
+        record, written.shipped, template.config, None if job.as_openvino else template.minimum_onnxruntime
+    )

@@ -1,0 +1,31 @@
+"""OpenVINO IR, converted from the ONNX graph so that it has the same safeguards."""
+
+from pathlib import Path
+
+from publisher import events
+from publisher.artifact.checksums import FileHasher
+from publisher.artifact.disk import chunks_of, require_space
+from publisher.artifact.manifest import FileEntry
+from publisher.errors import BuildError
+from publisher.runtime.graphs import import_openvino
+
+IR_FILE = "openvino_model.xml"
+
+
+def _entry_of(path: Path) -> FileEntry:
+    hasher = FileHasher()
+    for chunk in chunks_of(path):
+        hasher.update(chunk)
+    return hasher.entry()
+
+
+def convert(model: Path, folder: Path, label: str) -> dict[str, FileEntry]:
+    openvino = import_openvino()
+    require_space(folder, sum(path.stat().st_size for path in model.parent.iterdir()))
+    with events.step(label):
+        try:
+            # An fp16 graph's weights are compressed already, and what it keeps in fp32 must stay so.
+            openvino.save_model(openvino.Core().read_model(model), folder / IR_FILE, compress_to_fp16=False)
+        except RuntimeError as error:
+            raise BuildError(f"OpenVINO cannot convert the graph: {error}") from error
+        return {path.name: _entry_of(path) for path in sorted(folder.iterdir())}

@@ -1,0 +1,71 @@
+"""Which graphs a variant has, and what each is traced from."""
+
+from typing import Any
+
+from publisher.checkpoint import Checkpoint
+from publisher.errors import BuildError
+from publisher.families import NETWORK_OF, ComponentName
+from publisher.recipe.spec import Recipe, Variant
+from publisher.template import GraphSpec
+
+# SDXL's VAE peaks above 400,000. Other VAEs lose nothing by it, and some fine-tuned ones need it too.
+VAE_DIVISOR = 128
+# These say how a config was saved, and nothing about the network.
+_BOOKKEEPING = {"architectures", "dtype", "torch_dtype", "transformers_version"}
+
+
+def public_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Without the keys that start with `_`, where local paths hide."""
+    return {
+        key: public_config(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not str(key).startswith("_") and key not in _BOOKKEEPING
+    }
+
+
+def components_of(recipe: Recipe, checkpoint: Checkpoint) -> list[ComponentName]:
+    present = [name for name, network in NETWORK_OF.items() if network in checkpoint.networks]
+    if absent := set(recipe.components or ()) - set(present):
+        raise BuildError(f"`components` names {', '.join(sorted(absent))}, which the source does not have.")
+    return [name for name in present if recipe.components is None or name in recipe.components]
+
+
+def _pooled_width(checkpoint: Checkpoint) -> int:
+    """Of SDXL's `text_embeds`, which the UNet's config gives only as a sum with the time ids."""
+    if encoder := checkpoint.networks.get("text_encoder_2"):
+        return int(encoder.config.get("projection_dim", 512))
+    config = checkpoint.networks["unet"].config
+    time_ids = 5 if (checkpoint.index or {}).get("requires_aesthetics_score") else 6
+    return int(config["projection_class_embeddings_input_dim"] - time_ids * config["addition_time_embed_dim"])
+
+
+def graph_spec(checkpoint: Checkpoint, variant: Variant, component: ComponentName) -> GraphSpec:
+    """Holds nothing that the graph does not depend on, so that templates are shared widely."""
+    network = checkpoint.networks[NETWORK_OF[component]]
+    precision = variant.precisions.get(component, variant.precision)
+    settings: dict[str, Any] = {}
+    if component.startswith("text_encoder"):
+        settings["prompt_length"] = network.config.get("max_position_embeddings", 77)
+        settings["hidden_states"] = "XL" in (checkpoint.index or {}).get("_class_name", "")
+    else:
+        settings["size"] = variant.size
+        if vae := checkpoint.networks.get("vae"):
+            settings["scale"] = 2 ** (len(vae.config.get("block_out_channels", [0])) - 1)
+    if component == "unet" and network.config.get("addition_embed_type") == "text_time":
+        settings["pooled_width"] = _pooled_width(checkpoint)
+    if precision == "fp16":
+        patterns = (pattern.partition(".") for pattern in variant.keep_fp32)
+        settings["keep_fp32"] = tuple(module or "*" for name, _, module in patterns if name == component)
+        if NETWORK_OF[component] == "vae":
+            settings["residual_divisor"] = VAE_DIVISOR
+    return GraphSpec(
+        component=component,
+        class_name=network.class_name,
+        config=public_config(network.config),
+        precision=precision,
+        io_precision="fp16" if variant.precision == "fp16" and not variant.fp32_io else "fp32",
+        target=variant.target,
+        opset=variant.opset,
+        batch=variant.batch,
+        **settings,
+    )

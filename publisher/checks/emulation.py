@@ -1,0 +1,72 @@
+"""Makes a graph for any target run on the CPU provider and show what fp16 would do to it.
+
+That provider computes fp16 operators in fp32, and so hides overflow. Here each result is rounded to fp16
+as a GPU would store it, and its range becomes an output.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from publisher.graph.emitter import FP16, FP32, Emitter, scope_of
+
+FP16_MAX = float(np.finfo(np.float16).max)
+PEAKS = "peak_activations"
+# These make no new values.
+_MOVING = {"Concat", "Expand", "Gather", "GatherND", "Identity", "Pad", "Reshape", "Resize", "Slice", "Split"}
+_MOVING |= {"Squeeze", "Transpose", "Unsqueeze", "Where"}
+_BOUNDED = {"Cos", "Erf", "Sigmoid", "Sin", "Tanh"}
+
+
+def _only_masks_scores(node: ir.Node) -> bool:
+    """A mask is meant to be hugely negative; the scores under it have been measured already."""
+    return node.op_type == "Trilu" or (
+        node.op_type == "Add" and any(user.op_type == "Softmax" for user in node.outputs[0].consumers())
+    )
+
+
+def _widen_inputs(emit: Emitter, node: ir.Node) -> None:
+    """Just before each use, so that only one layer's weights are in fp32 at a time."""
+    for position, value in enumerate(node.inputs):
+        if value is not None and value.dtype == FP16:
+            node.replace_input_with(position, emit.op("Cast", value, to=int(FP32), dtype=FP32))
+
+
+def emulate_fp16(graph: ir.Graph) -> list[str]:
+    """Rewrite a graph of standard operators whose values all have types.
+
+    Gives, for each entry of the new output `PEAKS`, the module that it measures.
+    """
+    emit = Emitter(graph)
+    scopes, peaks = [], []
+    for node in list(graph):
+        with emit.before(node):
+            _widen_inputs(emit, node)
+        halves = [output for output in node.outputs if output.dtype == FP16]
+        for output in halves:
+            output.dtype = FP32
+        if halves and node.op_type == "Cast":
+            node.attributes["to"] = ir.AttrInt64("to", int(FP32))
+        if not halves or node.op_type in _MOVING or _only_masks_scores(node):
+            continue
+        for output in halves:
+            users = list(output.uses())
+            with emit.after(node):
+                if node.op_type not in _BOUNDED:
+                    highest, lowest = (emit.op(end, output, keepdims=0) for end in ("ReduceMax", "ReduceMin"))
+                    peaks.append(
+                        emit.op("Unsqueeze", emit.op("Max", highest, emit.op("Neg", lowest)), emit.ints(0))
+                    )
+                    scopes.append(scope_of(node))
+                # Clipped, so that one overflow does not turn all that follows into NaN and hide the next.
+                clipped = emit.op(
+                    "Clip", output, emit.scalar(-FP16_MAX, output), emit.scalar(FP16_MAX, output)
+                )
+                rounded = emit.op(
+                    "Cast", emit.op("Cast", clipped, to=int(FP16), dtype=FP16), to=int(FP32), dtype=FP32
+                )
+            for user, position in users:
+                user.replace_input_with(position, rounded)
+    if peaks:
+        graph.outputs.append(emit.op("Concat", *peaks, axis=0))
+        graph.outputs[-1].name = PEAKS
+    return scopes

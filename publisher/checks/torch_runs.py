@@ -1,0 +1,113 @@
+"""Runs the unmodified torch modules, holding one layer's weights at a time."""
+
+import tempfile
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from publisher.architectures import skeleton, stored_parameters
+from publisher.checkpoint import Network, StoredTensor
+from publisher.checks.probes import Arrays
+from publisher.errors import SourceError
+from publisher.families import ComponentName
+
+
+def _assign(layer: Any, tensors: Mapping[str, StoredTensor], *hook_arguments: object) -> None:
+    for name, tensor in tensors.items():
+        weight = torch.from_numpy(tensor.read().astype(np.float32, copy=False))
+        setattr(layer, name, torch.nn.Parameter(weight, requires_grad=False))
+
+
+def _release(layer: Any, *hook_arguments: object) -> None:
+    layer.to_empty(device="meta", recurse=False)
+
+
+def streamed_module(network: Network) -> Any:
+    """The module in fp32. Each layer reads its weights when it is called and drops them afterwards."""
+    module = skeleton(network.class_name, network.config)
+    names = {parameter: name for name, parameter in stored_parameters(module).items()}
+    for layer in module.modules():
+        own = {name: network.tensors[names[value]] for name, value in layer.named_parameters(recurse=False)}
+        if next(layer.children(), None) is not None:
+            _assign(layer, own)
+        elif own:
+            layer.register_forward_pre_hook(lambda layer, inputs, load=partial(_assign, layer, own): load())
+            layer.register_forward_hook(_release)
+    return module
+
+
+def token_ids(
+    files: Mapping[str, bytes], folder: str, prompts: list[str], length: int
+) -> np.ndarray[Any, Any]:
+    """Through the tokenizer that the artifact will carry, which proves that it loads."""
+    from transformers import CLIPTokenizer
+
+    with tempfile.TemporaryDirectory() as copy:
+        for path, data in files.items():
+            if path.startswith(f"{folder}/"):
+                Path(copy, Path(path).name).write_bytes(data)
+        try:
+            tokenizer = CLIPTokenizer.from_pretrained(copy)
+        except Exception as error:  # The tokenizers library raises plain Exceptions.
+            raise SourceError(f"The source's {folder} cannot be loaded: {error}") from error
+    ids = tokenizer(prompts, padding="max_length", max_length=length, truncation=True).input_ids
+    return np.array(ids, np.int32)
+
+
+def _text_encoder(module: Any, input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
+    outputs = dict(module(input_ids.long(), output_hidden_states=True))
+    return outputs | {f"hidden_states.{at}": state for at, state in enumerate(outputs.pop("hidden_states"))}
+
+
+def _unet(module: Any, **inputs: Any) -> dict[str, torch.Tensor]:
+    added = {name: inputs.pop(name) for name in ("text_embeds", "time_ids") if name in inputs}
+    return {"out_sample": module(**inputs, added_cond_kwargs=added).sample}
+
+
+def _vae_encoder(module: Any, sample: torch.Tensor) -> dict[str, torch.Tensor]:
+    distribution = module.encode(sample).latent_dist
+    return {"latent_sample": distribution.mean, "latent_parameters": distribution.parameters}
+
+
+def _vae_decoder(module: Any, latent_sample: torch.Tensor) -> dict[str, torch.Tensor]:
+    return {"sample": module.decode(latent_sample).sample}
+
+
+def _safety_checker(module: Any, clip_input: torch.Tensor, images: torch.Tensor) -> dict[str, torch.Tensor]:
+    from diffusers.pipelines.stable_diffusion.safety_checker import cosine_distance
+
+    seen: list[torch.Tensor] = []
+    with module.visual_projection.register_forward_hook(lambda layer, inputs, output: seen.append(output)):
+        shown, flags = module.forward_onnx(clip_input, images.clone())
+    (embeds,) = seen
+    return {
+        "out_images": shown,
+        "has_nsfw_concepts": flags,
+        "image_embeds": embeds,
+        "special_margins": cosine_distance(embeds, module.special_care_embeds)
+        - module.special_care_embeds_weights,
+        "concept_margins": cosine_distance(embeds, module.concept_embeds) - module.concept_embeds_weights,
+    }
+
+
+_RUNS: dict[ComponentName, Any] = {
+    "text_encoder": _text_encoder,
+    "text_encoder_2": _text_encoder,
+    "unet": _unet,
+    "vae_encoder": _vae_encoder,
+    "vae_decoder": _vae_decoder,
+    "safety_checker": _safety_checker,
+}
+
+
+def run_in_torch(component: ComponentName, network: Network, inputs: Arrays) -> Arrays:
+    module = streamed_module(network)
+    with torch.no_grad():
+        outputs = _RUNS[component](
+            module, **{name: torch.from_numpy(array) for name, array in inputs.items()}
+        )
+    return {name: tensor.numpy() for name, tensor in outputs.items()}

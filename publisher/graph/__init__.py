@@ -1,0 +1,1 @@
+"""Graphs from configs. Nothing here reads a weight."""

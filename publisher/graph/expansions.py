@@ -1,0 +1,190 @@
+"""Each fused operator's definition in standard operators.
+
+The build uses these for what a target or an opset lacks, and the checks to run a GPU's graph on the CPU.
+"""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from publisher.graph.emitter import FP32, Dim, Emitter, dtype_of, operator_of, replace, sizes_of
+
+# Low enough for softmax to give 0, and far from fp16's end.
+MASKED = -10_000.0
+
+Values = Sequence[ir.Value | None]
+
+
+def quick_gelu(emit: Emitter, x: ir.Value, *, alpha: float = 1.702) -> Values:
+    gate = x if alpha == 1 else emit.elementwise("Mul", x, emit.scalar(alpha, x))
+    return [emit.elementwise("Mul", x, emit.elementwise("Sigmoid", gate))]
+
+
+def gelu(emit: Emitter, x: ir.Value) -> Values:
+    # In the order that onnxruntime, OpenVINO and TensorRT recognize and fuse again.
+    erf = emit.elementwise("Erf", emit.elementwise("Div", x, emit.scalar(math.sqrt(2), x)))
+    doubled = emit.elementwise("Mul", x, emit.elementwise("Add", erf, emit.scalar(1, x)))
+    return [emit.elementwise("Mul", doubled, emit.scalar(0.5, x))]
+
+
+def bias_split_gelu(emit: Emitter, x: ir.Value, bias: ir.Value) -> Values:
+    signal, gate = emit.split(emit.elementwise("Add", x, bias), 2)
+    return [emit.op("Mul", signal, *gelu(emit, gate))]
+
+
+def _sum(emit: Emitter, x: ir.Value, bias: ir.Value | None, skip: ir.Value) -> ir.Value:
+    return emit.elementwise("Add", x if bias is None else emit.elementwise("Add", x, bias), skip)
+
+
+def bias_add(emit: Emitter, x: ir.Value, bias: ir.Value, skip: ir.Value) -> Values:
+    return [_sum(emit, x, bias, skip)]
+
+
+def layer_norm(
+    emit: Emitter, x: ir.Value, gamma: ir.Value, beta: ir.Value, *, epsilon: float, axis: int = -1
+) -> Values:
+    wide = emit.cast(x, FP32)
+    centred = emit.elementwise("Sub", wide, emit.reduce("ReduceMean", wide))
+    variance = emit.reduce("ReduceMean", emit.elementwise("Pow", centred, emit.scalar(2, wide)))
+    deviation = emit.op("Sqrt", emit.op("Add", variance, emit.scalar(epsilon, wide)))
+    normal = emit.cast(emit.elementwise("Div", centred, deviation), dtype_of(x))
+    return [emit.elementwise("Add", emit.elementwise("Mul", normal, gamma), beta)]
+
+
+def skip_layer_norm(
+    emit: Emitter,
+    x: ir.Value,
+    skip: ir.Value,
+    gamma: ir.Value,
+    beta: ir.Value,
+    bias: ir.Value | None = None,
+    *,
+    epsilon: float,
+) -> Values:
+    total = _sum(emit, x, bias, skip)
+    return [*layer_norm(emit, total, gamma, beta, epsilon=epsilon), None, None, total]
+
+
+def group_norm(
+    emit: Emitter,
+    x: ir.Value,
+    gamma: ir.Value,
+    beta: ir.Value,
+    *,
+    groups: int,
+    epsilon: float,
+    activation: int,
+    channels_last: int = 1,
+) -> Values:
+    """In fp32, where a group's sum of squares and a rescaled VAE's epsilon both fit."""
+    wide = emit.cast(emit.transpose(x, 0, 3, 1, 2) if channels_last else x, FP32)
+    sizes = sizes_of(wide)
+    batch, channels, height, width = sizes
+    assert isinstance(channels, int)
+    # Rank 4, because DirectML before onnxruntime 1.13 refuses InstanceNormalization at rank 3.
+    grouped = emit.reshape(wide, (batch, groups, 1, height * width * (channels // groups)))
+    ones, zeros = (emit.constant(np.full(groups, fill, np.float32)) for fill in (1, 0))
+    normal = emit.reshape(
+        emit.elementwise("InstanceNormalization", grouped, ones, zeros, epsilon=epsilon), sizes
+    )
+    gamma, beta = (emit.reshape(vector, (channels, 1, 1)) for vector in (gamma, beta))
+    result = emit.cast(emit.elementwise("Add", emit.elementwise("Mul", normal, gamma), beta), dtype_of(x))
+    if channels_last:
+        result = emit.transpose(result, 0, 2, 3, 1)
+    return quick_gelu(emit, result, alpha=1) if activation else [result]
+
+
+def skip_group_norm(
+    emit: Emitter,
+    x: ir.Value,
+    gamma: ir.Value,
+    beta: ir.Value,
+    skip: ir.Value,
+    bias: ir.Value | None = None,
+    **attributes: Any,
+) -> Values:
+    total = _sum(emit, x, bias, skip)
+    return [*group_norm(emit, total, gamma, beta, **attributes), total]
+
+
+def nhwc_conv(emit: Emitter, x: ir.Value, kernel: ir.Value, *bias: ir.Value, **attributes: Any) -> Values:
+    x, kernel = (emit.op("Transpose", operand, perm=[0, 3, 1, 2]) for operand in (x, kernel))
+    return [emit.op("Transpose", emit.op("Conv", x, kernel, *bias, **attributes), perm=[0, 2, 3, 1])]
+
+
+def attention(
+    emit: Emitter,
+    query: ir.Value,
+    key: ir.Value | None = None,
+    value: ir.Value | None = None,
+    projection_bias: None = None,
+    padding_mask: None = None,
+    bias: ir.Value | None = None,
+    *,
+    num_heads: int,
+    unidirectional: int = 0,
+) -> Values:
+    parts = [part for part in (query, key, value) if part is not None]
+    if len(parts) < 3:
+        parts[-1:] = emit.split(parts[-1], 4 - len(parts), axis=3)
+    batch, length, *rest = sizes_of(parts[0])
+    width = math.prod(size for size in rest if not isinstance(size, Dim))
+    head = width // num_heads
+    query, key, value = (emit.reshape(part, (*sizes_of(part)[:2], num_heads, head)) for part in parts)
+    # Scaled before the product, whose result then has more room in fp16.
+    query = emit.elementwise("Mul", query, emit.scalar(head**-0.5, query))
+    scores = emit.op("MatMul", emit.transpose(query, 0, 2, 1, 3), emit.transpose(key, 0, 2, 3, 1))
+    if unidirectional:
+        square = emit.op("Expand", emit.scalar(MASKED, scores), emit.shape_tensor([length, length]))
+        bias = emit.op("Trilu", square, emit.constant(np.array(1, np.int64)))
+    if bias is not None:
+        scores = emit.op("Add", scores, bias)
+    attended = emit.op(
+        "MatMul",
+        emit.op("Softmax", scores, axis=-1),
+        emit.transpose(value, 0, 2, 1, 3),
+        shape=(batch, num_heads, length, head),
+    )
+    return [emit.reshape(emit.transpose(attended, 0, 2, 1, 3), (batch, length, width))]
+
+
+DEFINITIONS: dict[str, Callable[..., Values]] = {
+    "ms.BiasAdd": bias_add,
+    "ms.BiasSplitGelu": bias_split_gelu,
+    "ms.Gelu": gelu,
+    "ms.GroupNorm": group_norm,
+    "ms.MultiHeadAttention": attention,
+    "ms.NhwcConv": nhwc_conv,
+    "ms.QuickGelu": quick_gelu,
+    "ms.SkipGroupNorm": skip_group_norm,
+    "ms.SkipLayerNormalization": skip_layer_norm,
+    "LayerNormalization": layer_norm,
+}
+
+
+def features_of(node: ir.Node) -> set[str]:
+    """What a target must have to run a fused node, in the words of `Target.fused`."""
+    features = {node.op_type}
+    if node.op_type == "MultiHeadAttention":
+        _, key, value, _, _, bias = (*node.inputs, *[None] * 5)[:6]
+        forms = {
+            "PackedAttention": key is None or value is None,
+            "AttentionBias": bias is not None,
+            "CausalAttention": node.attributes.get_int("unidirectional", 0),
+        }
+        features |= {form for form, used in forms.items() if used}
+    return features
+
+
+def expand(graph: ir.Graph, keep: Collection[str] = ()) -> None:
+    """Replace every node that has a definition here, unless all its features are in `keep`."""
+    emit = Emitter(graph)
+    for node in graph:
+        definition = DEFINITIONS.get(operator_of(node) or "")
+        if definition and not features_of(node).issubset(keep):
+            with emit.before(node):
+                attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+                replace(node, definition(emit, *node.inputs, **attributes))

@@ -1,0 +1,31 @@
+"""Fits a VAE's residual stream into fp16 without changing what the VAE computes.
+
+Only GroupNorms read the stream for anything but more stream, and a GroupNorm does not see a common factor
+once its epsilon is divided by that factor's square. So all that writes to the stream can be divided by it.
+"""
+
+from typing import Any
+
+from publisher.graph.tracer import Tracer
+
+_WRITERS = ("conv_in", "conv2", "to_out.0")
+# These map stream to stream, so their input is already divided.
+_CARRIERS = ("conv_shortcut", "samplers.0.conv")
+_READERS = ("norm1", "group_norm", "conv_norm_out")
+
+
+def shrink_residual_stream(tracer: Tracer, half: Any) -> None:
+    """`half` is the VAE's encoder or decoder."""
+    divisor = tracer.spec.residual_divisor
+    if divisor == 1:
+        return
+    for name, module in half.named_modules():
+        if name.endswith(_READERS):
+            module.eps /= divisor**2
+        elif name.endswith(_WRITERS + _CARRIERS):
+            for parameter in (module.weight, module.bias) if name.endswith(_WRITERS) else (module.bias,):
+                tracer.weights[parameter] = tracer.weights[parameter].scale(1 / divisor)
+    tracer.safeguards.add(
+        f"The residual stream is divided by {divisor} to fit fp16. The norms undo this exactly, "
+        "so the function and its source weights are the same."
+    )

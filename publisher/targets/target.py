@@ -1,0 +1,58 @@
+"""What describes an execution provider."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+OPSETS = range(14, 22)
+# The first onnxruntime to load an opset, where that is later than the oldest one that we support.
+_FIRST_WITH_OPSET = {19: "1.15", 20: "1.17", 21: "1.18"}
+
+
+def newest(versions: Iterable[str]) -> str:
+    return max(versions, key=lambda version: tuple(map(int, version.split("."))))
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    summary: str
+    provider: str
+    package: str
+    opsets: range = OPSETS
+    default_opset: int = 17
+    precisions: tuple[str, ...] = ("fp32", "fp16")
+    first_onnxruntime: str = "1.14"
+    provider_options: Mapping[str, str] = field(default_factory=dict)
+    session_options: Mapping[str, object] = field(default_factory=dict)
+
+    # The com.microsoft operators that our graphs use here, each with the first onnxruntime that has it.
+    # PackedAttention, CausalAttention and AttentionBias stand for those forms of MultiHeadAttention.
+    fused: Mapping[str, str] = field(default_factory=dict)
+    # A lower opset is chosen for a runtime too old to have the fused operators.
+    first_fused_opset: int = OPSETS[0]
+    # The last dimensions that a kernel takes, where it does not take all.
+    widths: Mapping[str, Collection[int]] = field(default_factory=dict)
+    merges_projections: bool = False
+    # Whether the fp16 GroupNorm kernel is known to compute in fp32.
+    fp32_inside_norms: bool = False
+
+    # For other people's graphs: further com.microsoft operators that it has; None where nobody lists them.
+    other_fused: Collection[str] | None = ()
+    # Standard operators without a kernel, each from the opset given.
+    missing_operators: Mapping[str, int] = field(default_factory=dict)
+    missing_types: Collection[str] = ()
+    newest_opset: int | None = None
+    max_rank: int | None = None
+    prefers_fixed_shapes: bool = False
+    # False where the target is no onnxruntime provider in particular, so no CPU provider takes what it lacks.
+    falls_back: bool = True
+
+    def fused_at(self, opset: int) -> Collection[str]:
+        return self.fused if opset >= self.first_fused_opset else ()
+
+    def takes_width(self, operator: str, width: object) -> bool:
+        return operator not in self.widths or width in self.widths[operator]
+
+    def minimum_onnxruntime(self, opset: int, fused: Iterable[str]) -> str:
+        floor = self.first_onnxruntime
+        return newest([floor, _FIRST_WITH_OPSET.get(opset, floor), *(self.fused[name] for name in fused)])

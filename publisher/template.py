@@ -1,0 +1,106 @@
+"""A graph without its weights, and how each weight is made from a checkpoint's tensors."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from publisher.artifact.manifest import Port
+from publisher.families import ComponentName
+from publisher.recipe.spec import Precision
+
+MODEL_FILE = "model.onnx"
+WEIGHTS_FILE = "weights.pb"
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_bytes="base64", val_json_bytes="base64")
+
+
+class Weight(Frozen):
+    """An expression over checkpoint tensors. Start one with `Weight.stored`."""
+
+    op: Literal["load", "rows", "reshape", "transpose", "concat", "scale", "sum"]
+    shape: tuple[int, ...]
+    operands: tuple["Weight", ...] = ()
+    name: str = ""
+    indices: tuple[int, ...] = ()
+    factor: float = 1.0
+
+    @classmethod
+    def stored(cls, name: str, shape: Sequence[int]) -> "Weight":
+        return cls(op="load", shape=tuple(shape), name=name)
+
+    @classmethod
+    def concat(cls, parts: Sequence["Weight"], axis: int) -> "Weight":
+        shape = list(parts[0].shape)
+        shape[axis] = sum(part.shape[axis] for part in parts)
+        return cls(op="concat", shape=tuple(shape), operands=tuple(parts), indices=(axis,))
+
+    def rows(self, start: int, stop: int) -> "Weight":
+        return Weight(
+            op="rows", shape=(stop - start, *self.shape[1:]), operands=(self,), indices=(start, stop)
+        )
+
+    def reshape(self, *shape: int) -> "Weight":
+        known = math.prod(size for size in shape if size != -1)
+        shape = tuple(math.prod(self.shape) // known if size == -1 else size for size in shape)
+        return self if shape == self.shape else Weight(op="reshape", shape=shape, operands=(self,))
+
+    def transpose(self, *order: int) -> "Weight":
+        shape = tuple(self.shape[axis] for axis in order)
+        return Weight(op="transpose", shape=shape, operands=(self,), indices=order)
+
+    def scale(self, factor: float) -> "Weight":
+        return self if factor == 1 else Weight(op="scale", shape=self.shape, operands=(self,), factor=factor)
+
+    def plus(self, other: "Weight") -> "Weight":
+        return Weight(op="sum", shape=self.shape, operands=(self, other))
+
+    def loads(self) -> Iterator["Weight"]:
+        """The checkpoint tensors that this is made from."""
+        if self.op == "load":
+            yield self
+        for operand in self.operands:
+            yield from operand.loads()
+
+
+class GraphSpec(Frozen):
+    """All that a template depends on.
+
+    `size` is (width, height) in pixels and `scale` the pixels to a latent. `keep_fp32` holds patterns of
+    module names within the component. `residual_divisor` shrinks a VAE's residual stream.
+    """
+
+    component: ComponentName
+    class_name: str
+    config: dict[str, Any]
+    precision: Precision = "fp32"
+    io_precision: Literal["fp32", "fp16"] = "fp32"
+    target: str = "cpu"
+    opset: int = 17
+    size: tuple[int, int] | None = None
+    batch: int | None = None
+    scale: int = 8
+    prompt_length: int = 77
+    pooled_width: int = 1280
+    hidden_states: bool = False
+    keep_fp32: tuple[str, ...] = ()
+    residual_divisor: int = 1
+
+
+class Template(Frozen):
+    """`model` is a ModelProto whose external initializers, the keys of `weights`, have no place yet.
+
+    `config` is the network's config with every default spelled out.
+    """
+
+    model: bytes
+    weights: dict[str, Weight]
+    config: dict[str, Any]
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    fused: dict[str, int]
+    minimum_onnxruntime: str
+    safeguards: tuple[str, ...] = ()

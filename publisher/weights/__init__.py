@@ -1,0 +1,1 @@
+"""Weights, streamed from a checkpoint into external data."""
