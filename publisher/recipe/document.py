@@ -23,6 +23,14 @@ _HARMLESS_TAGS = (
     "!",
     *(f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "seq", "map")),
 )
+_TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep."
+_ADVICE = "Check the indentation, and quote text that has ': ', ' #' or brackets."
+_SUSPECTS = {
+    "\t": "Indent with spaces, not tabs.",
+    "\N{NO-BREAK SPACE}": "Retype the no-break space on this line or the one above.",
+    "```": "Remove the ``` lines, which belong to Markdown.",
+    "\\": "Put a Windows path in single quotes, or write it with '/'.",
+}
 _PARSER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
 
 
@@ -90,7 +98,7 @@ class _Reader:
         self._values += 1
         self._characters += characters
         if depth > MAX_DEPTH:
-            raise _UnreadableError(line, f"nested more than {MAX_DEPTH} levels deep.")
+            raise _UnreadableError(line, _TOO_DEEP)
         if self._values > MAX_VALUES or self._characters > MAX_EXPANDED_CHARACTERS:
             limit = f"{MAX_VALUES:,} values or {MAX_EXPANDED_CHARACTERS:,} characters"
             raise _UnreadableError(line, f"more than {limit}, with aliases expanded.")
@@ -126,6 +134,10 @@ class _Reader:
             key, value = self._node(event, depth), self._node(next(self._events), depth)
             if not isinstance(key.value, str):
                 raise _UnreadableError(_line(event), "a key must be a word. Quote text that has brackets.")
+            if "\N{NO-BREAK SPACE}" in key.value:
+                raise _UnreadableError(
+                    _line(event), "a no-break space, as in text from a web page: retype it."
+                )
             if key.value in entries:
                 text = f"`{key.value[:100]}` is given twice; the first is on line {entries[key.value][0]}."
                 self._document.problems.append(Problem(_line(event), text))
@@ -190,17 +202,12 @@ def read_document(path: Path) -> Document:
 
 def _syntax_problem(error: yaml.MarkedYAMLError, content: bytes) -> Problem:
     index = error.problem_mark.line if error.problem_mark else 0
+    if "nesting depth" in str(error.problem):
+        return Problem(index + 1, _TOO_DEEP)
     text = f"not valid YAML: {error.problem}"
     if error.context_mark and error.context_mark.line != index:
         text += f" ({error.context} from line {error.context_mark.line + 1})"
-    if b"\t" in b"".join(content.splitlines()[index : index + 1]):
-        advice = "Indent with spaces, not tabs."
-    elif (
-        "double-quoted" in str(error.context)
-        or "escape" in str(error.problem)
-        or "hexd" in str(error.problem)
-    ):
-        advice = "Put a Windows path in single quotes, or write it with '/'."
-    else:
-        advice = "Check the indentation, and quote text that has ': ', ' #' or brackets."
+    # The parser often stumbles one line after the cause.
+    nearby = b"".join(content.splitlines()[max(index - 1, 0) : index + 1])
+    advice = next((advice for suspect, advice in _SUSPECTS.items() if suspect.encode() in nearby), _ADVICE)
     return Problem(index + 1, f"{text}. {advice}")

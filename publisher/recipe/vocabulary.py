@@ -1,6 +1,7 @@
 """The words that a recipe or a command may choose from, and their other common spellings."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 
 from publisher.recipe.names import choices_hint
@@ -56,7 +57,7 @@ SIZE_PATTERN = r"^\s*([0-9]{1,9})\s*(?:[xX*\u00d7]\s*([0-9]{1,9}))?\s*$"
 
 
 def _plain(word: str) -> str:
-    return re.sub(r"[\s._-]", "", word).lower()
+    return re.sub(r"[\s._-]", "", unicodedata.normalize("NFKC", word)).lower()
 
 
 def choose(given: object, choices: Iterable[str], spellings: Mapping[str, str] | None = None) -> str:
