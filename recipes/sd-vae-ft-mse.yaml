@@ -4,6 +4,8 @@ license: mit
 source:
   repo: stabilityai/sd-vae-ft-mse
   revision: 31f26fdeee1355a5c34592e401dd41e45d25a493
+samples:
+  - size: 256x256
 variants:
   fp32-cpu: {precision: fp32, target: cpu}
   fp16-cuda: {precision: fp16, target: cuda}

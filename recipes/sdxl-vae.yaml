@@ -4,6 +4,8 @@ license: mit
 source:
   repo: stabilityai/sdxl-vae
   revision: 6f5909a7e596173e25d4e97b07fd19cdf9611c76
+samples:
+  - size: 256x256
 variants:
   fp32-cpu: {precision: fp32, target: cpu}
   fp16-cuda: {precision: fp16, target: cuda}

@@ -87,13 +87,14 @@ class ComponentRecord(Record):
 
 
 class SampleRecord(Record):
-    """Two pictures among the manifest's `card_files`. `ran_on` says where the first was made."""
+    """Pictures among the manifest's `card_files`. `ran_on` says where the first was made."""
 
     sample: Sample
     picture: str
     reference: str
     psnr: float
     ran_on: str | None = None
+    original: str | None = None
 
 
 class Manifest(Record):

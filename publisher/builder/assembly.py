@@ -52,7 +52,12 @@ def _bundle(
         left_out=left_out(checkpoint, components),
         files=dict(sorted(files.items())),
     )
-    return Bundle(manifest, contents)
+    bundle = Bundle(manifest, contents)
+    if not recipe.samples or check == "none":
+        return bundle
+    from publisher.builder.samples import with_samples
+
+    return with_samples(bundle, recipe.samples, checkpoint, rebuild)
 
 
 def bundles(

@@ -1,6 +1,8 @@
 """A recipe as written. The docstrings are what an editor shows through the JSON Schema."""
 
+import hashlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -70,7 +72,16 @@ class Sample(Written):
     seed: int = Field(0, ge=0, lt=2**63)
     steps: int = Field(20, ge=1, le=500)
     size: fields.Size | None = None
-    """Default: the variant's fixed size, or the model's own."""
+    """Default: the model's own. A variant's fixed size wins."""
+    image: fields.ExistingFile | None = None
+    """What a VAE, a refiner or an inpainting model starts from. Default: a test pattern."""
+
+    def resolve(self) -> spec.Sample:
+        digest = None
+        if self.image:
+            with Path(self.image).open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+        return spec.Sample(**dict(self), image_sha256=digest)
 
 
 class Card(Written):
@@ -148,6 +159,7 @@ class WrittenRecipe(Written):
             for name, value in self
             if value is not None and name not in ("variants", "matrix")
         }
+        values["samples"] = [sample.resolve() for sample in self.samples]
         if self.components:
             values["components"] = sorted({graph for name in self.components for graph in graphs_of(name)})
         return spec.Recipe(**values, variants={tag: variant for _, tag, variant in self._variants()})

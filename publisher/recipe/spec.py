@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from publisher.families import ComponentName
 
@@ -56,10 +56,14 @@ class Variant(Resolved):
 
 
 class Sample(Resolved):
+    """`image` is never serialized, so that no manifest holds a path; `image_sha256` stands for it."""
+
     prompt: str = ""
     seed: int = 0
     steps: int = 20
     size: tuple[int, int] | None = None
+    image: Path | None = Field(None, exclude=True)
+    image_sha256: str | None = None
 
 
 class Card(Resolved):

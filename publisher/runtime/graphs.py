@@ -1,6 +1,5 @@
 """One graph as a function from arrays to arrays. Nothing here needs torch."""
 
-import os
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -133,8 +132,6 @@ class CudaGraph(OnnxGraph):
 
 def import_openvino() -> Any:
     require_extra("openvino", "openvino")
-    # Importing the package would otherwise report usage to its makers.
-    os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
     import openvino
 
     return openvino

@@ -21,6 +21,16 @@ def _read_json(path: Path) -> dict[str, Any]:
     return dict(json.loads(path.read_bytes())) if path.is_file() else {}
 
 
+def _pipeline_class(name: str) -> Any:
+    # The import warns that torchvision is absent, which nothing here uses.
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        return getattr(diffusers, name)
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
 def _scheduler(folder: Path, class_name: str | None) -> Any:
     config = _read_json(folder / "scheduler" / "scheduler_config.json")
     class_name = class_name or str(config.get("_class_name"))
@@ -57,7 +67,7 @@ def assemble(
 ) -> Any:
     """`networks` are from `graph_modules`, or torch's own. `scheduler` is a class name."""
     family = "StableDiffusionXL" if is_xl(manifest) else "StableDiffusion"
-    pipeline_class = getattr(diffusers, f"{family}{PIPELINE_INFIXES[task]}Pipeline")
+    pipeline_class = _pipeline_class(f"{family}{PIPELINE_INFIXES[task]}Pipeline")
     index = _read_json(folder / "model_index.json")
     flags = ("force_zeros_for_empty_prompt", "requires_aesthetics_score")
     parts = {

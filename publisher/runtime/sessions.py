@@ -1,7 +1,6 @@
 """onnxruntime sessions that run on the target's provider, or fail and say why."""
 
 import functools
-import os
 from collections.abc import Mapping
 from importlib import import_module
 from importlib.util import find_spec
@@ -31,7 +30,6 @@ class ProviderError(PublisherError):
 def import_onnxruntime(package: str = "onnxruntime") -> Any:
     if find_spec("onnxruntime") is None:
         raise ProviderError(f"onnxruntime is not installed: pip install {package}")
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     return import_module("onnxruntime")
 
 

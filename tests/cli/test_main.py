@@ -78,7 +78,12 @@ def test_help_has_an_example(name):
 
 def test_help_imports_nothing_heavy():
     heavy = "{'torch', 'numpy', 'onnx', 'onnxruntime', 'huggingface_hub', 'rich', 'jinja2'}"
-    code = f"import sys; from publisher.cli.main import main; main(['--help'], standalone_mode=False); print({heavy} & sys.modules.keys())"
+    code = f"""
+import sys
+from publisher.cli.main import main
+main(["--help"], standalone_mode=False)
+print({heavy} & sys.modules.keys())
+"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("set()\n")
 
 
