@@ -1,6 +1,5 @@
 """What a single file is: its family, its configs and what it predicts. Nothing here guesses."""
 
-import re
 from dataclasses import dataclass
 
 from publisher.errors import SourceError
@@ -9,7 +8,6 @@ from publisher.recipe.spec import Source
 from publisher.sources import layout
 from publisher.sources.configs import ABSENT, Blueprint, Config, architecture_of, read_blueprint
 from publisher.sources.folders import read_vae_config
-from publisher.sources.hashes import hash_of
 from publisher.sources.known import FAMILY_BY_SHA256
 from publisher.sources.pinning import family_place
 from publisher.sources.places import Place
@@ -19,18 +17,24 @@ _CONTEXT = ".attn2.to_k.weight"
 _INPUT = "input_blocks.0.0.weight"
 _FAMILY_BY_CONTEXT_WIDTH = {768: "sd15", 1024: "sd21", 2048: "sdxl-base", 1280: "sdxl-refiner"}
 _INPAINTING_CHANNELS = 9
-_PARAMETERIZATION = re.compile(rb"""^[ \t]*parameterization:[ \t]*["']?(v|eps)\b""", re.MULTILINE)
 _PREDICTIONS = {"v": "v_prediction", "v_prediction": "v_prediction", "eps": "epsilon", "epsilon": "epsilon"}
 # Markers of models that share SDXL's tensors and not its noise schedule.
 _OTHER_SCHEDULES = ("edm_mean", "edm_vpred.sigma_max")
 
 
 class UndecidedFamilyError(SourceError):
-    """Only the recipe's author can say which of the `choices` a file belongs to."""
+    """Only the recipe's author can say which family a file belongs to. `choices` describes each."""
 
-    def __init__(self, message: str, choices: tuple[str, ...] = ()) -> None:
-        super().__init__(message)
-        self.choices = choices
+    def __init__(self, doubt: str, choices: dict[str, str]) -> None:
+        super().__init__(doubt, choices)
+        self._doubt, self._choices = doubt, choices
+
+    def __str__(self) -> str:
+        return self.asking("Under `source`, set", "`family: {}`")
+
+    def asking(self, instruction: str, spelling: str) -> str:
+        choices = (f"{spelling.format(family)} ({meaning})" for family, meaning in self._choices.items())
+        return f"{self._doubt} {instruction} {' or '.join(choices)}."
 
 
 @dataclass(frozen=True)
@@ -41,30 +45,23 @@ class Prediction:
     evidence: str
 
 
-def _official_family(file: SingleFile) -> str | None:
-    fingerprint = file.place.fingerprint()
-    is_sha256 = len(fingerprint) == 64
-    return FAMILY_BY_SHA256.get(fingerprint if is_sha256 else hash_of(file.place.fetch(), "sha256"))
-
-
 def stated_prediction(file: SingleFile) -> Prediction | None:
     """Metadata comes last, because merge tools copy it from whichever model came first."""
-    if family := _official_family(file):
+    if family := FAMILY_BY_SHA256.get(file.place.sha256()):
         return Prediction(
             "v_prediction" if family == "sd21" else "epsilon", f"it is the official {family} file"
         )
     if "v_pred" in file.tensors:
         return Prediction("v_prediction", "it has a v_pred tensor")
-    for sidecar in layout.sidecars(file.place):
-        if match := _PARAMETERIZATION.search(sidecar.read_bytes()):
-            return Prediction(_PREDICTIONS[match[1].decode()], f"{sidecar.path.name} beside it says so")
+    if stated := layout.web_ui_config(file.place):
+        return Prediction(_PREDICTIONS[stated[1]], f"{stated[0].path.name} beside it says so")
     if kind := _PREDICTIONS.get(file.metadata.get("modelspec.prediction_type", "").lower()):
         return Prediction(kind, "its modelspec.prediction_type metadata says so")
     return None
 
 
 def detect_family(file: SingleFile, source: Source) -> str:
-    official = _official_family(file)
+    official = FAMILY_BY_SHA256.get(file.place.sha256())
     if official and source.family and source.family != official:
         raise SourceError(
             f"{file.place} is the official {official} file, not {source.family}. Correct `family`."
@@ -95,9 +92,8 @@ def detect_family(file: SingleFile, source: Source) -> str:
     prediction = stated.type if stated else source.prediction_type
     if prediction is None:
         raise UndecidedFamilyError(
-            f"{file.place} is Stable Diffusion 2, and its tensors cannot tell which. Under `source`, set "
-            "`family: sd21` (768 pixels, v-prediction) or `family: sd21-base` (512 pixels, epsilon).",
-            ("sd21", "sd21-base"),
+            f"{file.place} is Stable Diffusion 2, and its tensors cannot tell which.",
+            {"sd21": "768 pixels, v-prediction", "sd21-base": "512 pixels, epsilon"},
         )
     return "sd21" if prediction == "v_prediction" else "sd21-base"
 
@@ -157,7 +153,6 @@ def lone_vae_config(file: SingleFile, source: Source, config_folder: Place | Non
     if source.repo and (file.place.parent / layout.CONFIG).is_file():
         return read_vae_config(file.place.parent)
     raise UndecidedFamilyError(
-        f"{file.place} is a VAE, and its tensors cannot tell for which models. Under `source`, set "
-        "`family: sd15` (also for Stable Diffusion 2) or `family: sdxl-base`.",
-        ("sd15", "sdxl-base"),
+        f"{file.place} is a VAE, and its tensors cannot tell for which models.",
+        {"sd15": "Stable Diffusion 1 and 2", "sdxl-base": "SDXL"},
     )

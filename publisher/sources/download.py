@@ -1,6 +1,5 @@
 """A file from a link: resumed, verified and cached by its SHA-256."""
 
-import hashlib
 import logging
 import os
 import re
@@ -11,7 +10,7 @@ import tenacity
 from filelock import FileLock
 
 from publisher import events
-from publisher.artifact.disk import chunks_of, require_space
+from publisher.artifact.disk import require_space
 from publisher.cache import cache_area
 from publisher.errors import SourceError
 from publisher.sources.hashes import hash_of
@@ -64,23 +63,20 @@ class Link(Listing):
         os.utime(entry)
         file, partial = entry / "download", entry / "partial"
         with FileLock(entry / "lock"):
-            if file.exists() and hash_of(file, "sha256") == self._sha256:
-                return file
-            file.unlink(missing_ok=True)
-            resumed = partial.exists()
-            digest = _download(self._url, partial)
-            if digest != self._sha256 and resumed:
-                # What an earlier run left may have come from another link.
-                partial.unlink()
-                digest = _download(self._url, partial)
-            if digest != self._sha256:
-                raise self._refusal(partial, digest)
-            return partial.replace(file)
+            # What an earlier run left may be damaged, or begun from another link, so it gets a second try.
+            for _ in range(2 if file.exists() or partial.exists() else 1):
+                if not file.exists():
+                    _download(self._url, partial)
+                    partial.replace(file)
+                if (digest := hash_of(file, "sha256", self.file_name)) == self._sha256:
+                    return file
+                refusal = self._refusal(file, digest)
+                file.unlink()
+            raise refusal
 
-    def _refusal(self, partial: Path, digest: str) -> SourceError:
-        with partial.open("rb") as file:
-            is_page = file.read(256).lstrip().startswith(b"<")
-        partial.unlink()
+    def _refusal(self, file: Path, digest: str) -> SourceError:
+        with file.open("rb") as handle:
+            is_page = handle.read(256).lstrip().startswith(b"<")
         if is_page:
             return SourceError(
                 f"{public_url(self._url)} gave a web page. Use the direct link to the file, with its "
@@ -92,14 +88,14 @@ class Link(Listing):
         )
 
 
-def _download(url: str, partial: Path) -> str:
-    """Complete the file and give its SHA-256. No cause is chained, since each holds the whole URL."""
+def _download(url: str, partial: Path) -> None:
+    """No cause is chained, since each holds the whole URL."""
     shown = public_url(url)
     try:
         with httpx2.Client(follow_redirects=True, timeout=TIMEOUT) as client:
-            while not (digest := retrying(_continue, client, url, partial)):
+            while not retrying(_continue, client, url, partial):
                 pass
-            return digest
+            return
     except httpx2.HTTPStatusError as error:
         status = error.response.status_code
         advice = "Put a valid token in the link" if status in (401, 403) else "Check the link"
@@ -111,21 +107,18 @@ def _download(url: str, partial: Path) -> str:
     raise SourceError(failure)
 
 
-def _continue(client: httpx2.Client, url: str, partial: Path) -> str | None:
-    """None if the connection broke after some progress, which costs none of the retries."""
+def _continue(client: httpx2.Client, url: str, partial: Path) -> bool:
+    """False if the connection broke after some progress, which costs none of the retries."""
     start = partial.stat().st_size if partial.exists() else 0
     headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
     with client.stream("GET", url, headers=headers) as response:
         if start and response.status_code == httpx2.codes.REQUESTED_RANGE_NOT_SATISFIABLE:
-            return hash_of(partial, "sha256")
+            return True
         response.raise_for_status()
         resumes = start > 0 and response.headers.get("Content-Range", "").startswith(f"bytes {start}-")
         length = response.headers.get("Content-Length", "")
         remaining = int(length) if re.fullmatch(r"[0-9]{1,18}", length) else None
         require_space(partial.parent, remaining or 0)
-        hasher = hashlib.sha256()
-        for chunk in chunks_of(partial) if resumes else ():
-            hasher.update(chunk)
         with (
             events.step(f"Downloading {public_url(url)}", remaining) as advance,
             partial.open("ab" if resumes else "wb") as file,
@@ -133,10 +126,9 @@ def _continue(client: httpx2.Client, url: str, partial: Path) -> str | None:
             try:
                 for chunk in response.iter_bytes():
                     file.write(chunk)
-                    hasher.update(chunk)
                     advance(len(chunk))
             except httpx2.TransportError:
                 if file.tell() > start:
-                    return None
+                    return False
                 raise
-        return hasher.hexdigest()
+        return True

@@ -18,15 +18,20 @@ Algorithm = Literal["sha256", "xxh3"]
 
 _HASHERS = {"sha256": hashlib.sha256, "xxh3": xxhash.xxh3_128}
 _WORTH_REMEMBERING = 4 * 2**20
-# Timestamps tick as coarsely as this, so a file written more recently can change again unseen.
-_SETTLED_NS = 2 * 10**9
 
 
 def state_of(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_size, status.st_mtime_ns, status.st_ino
 
 
-def hash_of(path: Path, algorithm: Algorithm) -> str:
+def _wait_out_the_tick(status: os.stat_result) -> None:
+    """Two writes within one tick of the file system's clock leave the same times. FAT's is two seconds."""
+    tick = 0.05 if status.st_mtime_ns % 10**9 else 2
+    age = time.time() - max(status.st_mtime, status.st_ctime)
+    time.sleep(min(tick, max(0, tick - age)))
+
+
+def hash_of(path: Path, algorithm: Algorithm, label: str | None = None) -> str:
     status = path.stat()
     hasher = _HASHERS[algorithm]()
     if status.st_size < _WORTH_REMEMBERING:
@@ -41,16 +46,13 @@ def hash_of(path: Path, algorithm: Algorithm) -> str:
         if seal == key_of(name, digest):
             return digest
 
-    settled = time.time_ns() - status.st_ctime_ns > _SETTLED_NS and (
-        abs(time.time_ns() - status.st_mtime_ns) > _SETTLED_NS
-    )
-    with events.step(f"Hashing {path.name}", status.st_size) as advance:
+    _wait_out_the_tick(status)
+    with events.step(f"Hashing {label or path.name}", status.st_size) as advance:
         for chunk in chunks_of(path):
             hasher.update(chunk)
             advance(len(chunk))
     if state_of(path.stat()) != state_of(status):
         raise SourceError(f"{path} is still being written. Run the command again once it is complete.")
     digest = hasher.hexdigest()
-    if settled:
-        memo.write_text(f"{digest} {key_of(name, digest)}", encoding="ascii")
+    memo.write_text(f"{digest} {key_of(name, digest)}", encoding="ascii")
     return digest

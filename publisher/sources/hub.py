@@ -118,11 +118,11 @@ class Repository(Listing):
         return str(self._repo / path)
 
     def fingerprint(self, path: PurePosixPath) -> str:
-        return self.sha256(path) or key_of(self._repo, self._commit, str(path))
+        return self._files[str(path)][1] or key_of(self._repo, self._commit, str(path))
 
-    def sha256(self, path: PurePosixPath) -> str | None:
-        sha256: str | None = self._files[str(path)][1]
-        return sha256
+    def sha256(self, path: PurePosixPath) -> str:
+        """`fetch` holds the file to the Hub's hash, so a wrong one is known before any download."""
+        return self._files[str(path)][1] or super().sha256(path)
 
     def fetch(self, path: PurePosixPath) -> Path:
         """The client checks only the size of a download, and nothing of a cached file."""

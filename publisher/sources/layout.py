@@ -10,13 +10,13 @@ from publisher.sources.places import Place
 
 INDEX = "model_index.json"
 CONFIG = "config.json"
-ADAPTER_CONFIG = "adapter_config.json"
 NETWORKS = tuple(dict.fromkeys(NETWORK_OF.values()))
 TOKENIZERS = ("tokenizer", "tokenizer_2")
 CARRIED = ("scheduler", *TOKENIZERS, "feature_extractor")
 WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin")
 
 _LICENCE = re.compile(r"(licen[cs]e|notice)([-_.](?!py$|json$)[a-z0-9]+){0,3}", re.IGNORECASE)
+_PARAMETERIZATION = re.compile(rb"""^[ \t]*parameterization:[ \t]*["']?(v|eps)\b""", re.MULTILINE)
 # The precision comes before the shard's number or after it, depending on the library's version.
 _WEIGHTS = re.compile(
     r"(?P<stem>diffusion_pytorch_model|pytorch_model|model)(?P<before>\.(?:fp16|bf16))?"
@@ -80,16 +80,24 @@ def licence_files(folder: Place) -> list[Place]:
     return [file for file in folder.children() if _LICENCE.fullmatch(file.path.name) and file.is_file()]
 
 
-def sidecars(file: Place) -> list[Place]:
-    """What may describe a weights file: a web UI's YAML of the same name, and PEFT's settings."""
-    beside = (file.parent / f"{file.path.stem}.yaml", file.parent / ADAPTER_CONFIG)
-    return [sidecar for sidecar in beside if sidecar != file and sidecar.is_file()]
+def web_ui_config(file: Place) -> tuple[Place, str] | None:
+    """The YAML of the same name beside a checkpoint and its `parameterization`, if it states one."""
+    config = file.parent / f"{file.path.stem}.yaml"
+    match = _PARAMETERIZATION.search(config.read_bytes()) if config != file and config.is_file() else None
+    return (config, match[1].decode()) if match else None
+
+
+def adapter_config(file: Place) -> Place | None:
+    """The settings that PEFT saves beside an adapter."""
+    config = file.parent / "adapter_config.json"
+    return config if file.path.stem == "adapter_model" and config.is_file() else None
 
 
 def files_used(place: Place, networks: Collection[str]) -> list[Place]:
     """All that can affect a build from a settled place, given the networks whose weights it takes."""
     if place.is_file():
-        return [place, *sidecars(place)]
+        stated = web_ui_config(place)
+        return list(filter(None, [place, stated[0] if stated else None, adapter_config(place)]))
     if not is_pipeline(place):
         return [place / CONFIG, *weight_files(place), *licence_files(place)]
     files = [place / INDEX, *licence_files(place)]

@@ -99,8 +99,8 @@ def _peft_settings(place: Place, metadata: dict[str, str]) -> dict[str, Any]:
     """PEFT keeps alpha outside the tensors: in diffusers' metadata, or in a file beside them."""
     if "lora_adapter_metadata" in metadata:
         return parse_json(metadata["lora_adapter_metadata"], f"The metadata of {place}")
-    beside = place.parent / layout.ADAPTER_CONFIG
-    return beside.read_json() if place.path.stem == "adapter_model" and beside.is_file() else {}
+    beside = layout.adapter_config(place)
+    return beside.read_json() if beside else {}
 
 
 def _factors(place: Place, key: str, parts: dict[str, StoredTensor], settings: dict[str, Any]) -> Factors:

@@ -11,7 +11,6 @@ from publisher.errors import SourceError
 from publisher.families import FAMILIES
 from publisher.recipe.spec import Location, Recipe
 from publisher.sources import layout
-from publisher.sources.hashes import hash_of
 from publisher.sources.known import FAMILY_BY_SHA256
 from publisher.sources.links import public_url
 from publisher.sources.places import Place, local_place, reporting_file_errors
@@ -87,7 +86,7 @@ def pin_location(location: Location, networks: Collection[str] = ()) -> Origin:
     return Origin(
         kind="path",
         name=location.path.name,
-        sha256=hash_of(place.fetch(), "sha256") if place.is_file() else None,
+        sha256=place.sha256() if place.is_file() else None,
         fingerprint=_fingerprint(place, layout.files_used(place, networks)),
     )
 
@@ -97,7 +96,7 @@ def _verify(place: Place, location: Location) -> None:
         return
     if not place.is_file():
         raise SourceError(f"`sha256` is the hash of one file, and {place} is a folder. Remove it.")
-    if (found := hash_of(place.fetch(), "sha256")) != location.sha256:
+    if (found := place.sha256()) != location.sha256:
         raise SourceError(
             f"{place} has SHA-256 {found}, not the recipe's {location.sha256}. "
             "It is another file, or a damaged or incomplete copy."

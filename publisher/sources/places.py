@@ -36,7 +36,11 @@ class Store(ABC):
     def fetch(self, path: PurePosixPath) -> Path: ...
 
     @abstractmethod
-    def fingerprint(self, path: PurePosixPath) -> str: ...
+    def fingerprint(self, path: PurePosixPath) -> str:
+        """Changes whenever the file's content could."""
+
+    def sha256(self, path: PurePosixPath) -> str:
+        return hash_of(self.fetch(path), "sha256")
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,9 @@ class Place:
 
     def fingerprint(self) -> str:
         return self.store.fingerprint(self.path)
+
+    def sha256(self) -> str:
+        return self.store.sha256(self.path)
 
     def read_bytes(self) -> bytes:
         file = self.fetch()
@@ -132,7 +139,7 @@ class Beside(Folder):
     """The folder of a file that was named on its own, and whose SHA-256 is needed anyway."""
 
     def fingerprint(self, path: PurePosixPath) -> str:
-        return hash_of(self.root / path, "sha256")
+        return self.sha256(path)
 
 
 class Listing(Store):

@@ -97,14 +97,14 @@ class Extent:
                 f"{self.file.label} stores {self.name} as {self.dtype}. Quantized checkpoints cannot be "
                 "converted: use the fp32, fp16 or bf16 file."
             )
-        if math.prod(self.shape) > self.span:
+        if math.prod(filter(None, self.shape)) > (self.span or self.file.size):
             raise self.file.damaged(f"{self.name} has more elements than are stored")
         flat = np.empty(self.span, DTYPES[self.dtype])
         self._fill(flat.view(np.uint8).data)
         if self.dtype.startswith("F8"):
             flat = flat.astype(np.float16)
         if self.strides is None or not flat.size:
-            return flat.reshape(self.shape if flat.size else 0)
+            return flat.reshape(self.shape)
         strides = [s * flat.itemsize * (size > 1) for size, s in zip(self.shape, self.strides, strict=True)]
         return np.asarray(np.ndarray(self.shape, flat.dtype, flat.view(np.uint8), strides=strides), order="C")
 

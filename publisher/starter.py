@@ -1,0 +1,149 @@
+"""Writing a first recipe: a starter, a shipped one, or one that fits a checkpoint."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
+
+import yaml
+from pydantic import ValidationError
+
+from publisher.errors import RecipeError, require_extra
+from publisher.families import FAMILIES
+from publisher.recipe import names, schema, shipped, vocabulary
+from publisher.recipe.spec import Source
+from publisher.sources.layout import WEIGHT_SUFFIXES
+from publisher.sources.links import file_name_of
+
+if TYPE_CHECKING:
+    from publisher.sources.survey import Survey
+
+_HUB_LINK = re.compile(
+    r"(?:hf://|(?:https://)?(?:huggingface\.co|hf\.co)/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)"
+    r"(?:/(?:blob|resolve|tree)/(?P<revision>[^/?]+))?(?:/(?P<file>[^?]*))?(?:\?.*)?"
+)
+_VARIANTS = """\
+variants:  # each key is a tag that people pull
+  fp32-cpu: {precision: fp32, target: cpu}
+  fp16-cuda: {precision: fp16, target: cuda}
+  fp16-directml: {precision: fp16, target: directml}
+"""
+_CHANGES = """\
+# vae: {repo: stabilityai/sd-vae-ft-mse}
+# loras: [{path: style.safetensors, scale: 0.8}]
+# clip_skip: 2
+# scheduler: dpm++
+"""
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A recipe's text, and the name of its file unless the user chooses one."""
+
+    file_name: str
+    text: str
+
+
+def starter_recipe() -> Draft:
+    family = FAMILIES["sd15"]
+    return Draft(
+        "recipe.yaml",
+        f"name: my-model-onnx  # also the repository's name\nlicense: {family.license}\n"
+        "source:  # a Hub `repo`, a local `path`, or a `url` with its `sha256`\n"
+        f"  repo: {family.repo}\n  revision: {family.revision}\n{_CHANGES}{_VARIANTS}",
+    )
+
+
+def draft_recipe(what: str | None, folder: Path, options: Mapping[str, str]) -> Draft:
+    """`folder` is where the recipe will lie. `options` are further fields of `source`."""
+    if what is None or what in shipped.names():
+        if options:
+            raise RecipeError(
+                f"--{min(options)} describes a checkpoint: name its file, folder or repository."
+            )
+        return Draft(f"{what}.yaml", shipped.text(what)) if what else starter_recipe()
+    require_extra("build", "numpy", "ml_dtypes")
+    from publisher.sources.detection import UndecidedFamilyError
+    from publisher.sources.survey import survey
+
+    try:
+        found = survey(_source_of(what, options))
+    except UndecidedFamilyError as error:
+        raise RecipeError(error.asking("Run this again with", "--family {}")) from None
+    # With the ending, web UIs do not take the recipe for the config of a checkpoint beside it.
+    name = _name_of(found.source).removesuffix("-onnx") + "-onnx"
+    return Draft(f"{name}.yaml", _text_of(found, name, folder))
+
+
+def _source_of(what: str, options: Mapping[str, str]) -> Source:
+    """Checked as a recipe's `source` is, so that what is written will load."""
+    link = _HUB_LINK.fullmatch(what)
+    if os.path.exists(what):  # noqa: PTH110 (Path.exists raises on a long link)
+        fields = {"path": what}
+    elif link and not link["repo"].lower().endswith(WEIGHT_SUFFIXES):
+        fields = {key: unquote(value) for key, value in link.groupdict().items() if value}
+    elif "://" in what:
+        fields = {"url": what}
+        if "sha256" not in options:
+            raise RecipeError("A link needs --sha256, since what it serves can change.")
+    else:
+        raise RecipeError(
+            f"{what} is no file, folder, Hub repository or shipped recipe. "
+            + names.choices_hint(what, shipped.names())
+        )
+    try:
+        written = schema.Source.model_validate({**fields, **options}, context=Path.cwd())
+    except ValidationError as error:
+        problem = error.errors()[0]
+        cause = problem["msg"].removeprefix("Value error, ")
+        raise RecipeError(f"{'.'.join(map(str, problem['loc'])) or 'source'}: {cause}") from None
+    return Source(**dict(written))
+
+
+def _name_of(source: Source) -> str:
+    given = (
+        source.file or source.repo or (source.path.name if source.path else file_name_of(source.url or ""))
+    )
+    last = PurePosixPath(given)
+    stem = last.stem if last.suffix.lower() in (*WEIGHT_SUFFIXES, ".zip", ".json") else last.name
+    name = "-".join(re.findall(r"[a-z0-9]+(?:\.[0-9]+)*", stem.lower()))[:80].strip("-.")
+    return name if names.is_name(name) else "model"
+
+
+def _from(folder: Path, path: Path) -> str:
+    try:
+        return Path(os.path.relpath(path, folder.resolve())).as_posix()
+    except ValueError:  # On another drive.
+        return path.as_posix()
+
+
+def _yaml(**fields: Any) -> str:
+    return yaml.safe_dump(fields, sort_keys=False, allow_unicode=True, width=4096)
+
+
+def _text_of(found: "Survey", name: str, folder: Path) -> str:
+    family = FAMILIES[found.family] if found.family else None
+    source = {
+        key: _from(folder, value) if isinstance(value, Path) else value
+        for key, value in found.source
+        if value
+    }
+    text = f"# {family.title if family else 'A VAE'}\n" + _yaml(name=name)
+    if found.license in vocabulary.LICENSES:
+        text += _yaml(license=found.license)
+    elif family and not found.license:
+        text += f"license: {family.license}  # the base model's: check that it is this model's too\n"
+    else:
+        text += "license: unknown  # look it up before you publish\n"
+    text += _yaml(source=source)
+    if found.has_ema:
+        text += "  # ema: true  # the file also has EMA weights\n"
+    if family and not found.has_vae:
+        donor = "sdxl-vae" if family.name.startswith("sdxl") else "sd-vae-ft-mse"
+        text += "# The file has no VAE.\n" + _yaml(vae=yaml.safe_load(shipped.text(donor))["source"])
+    if not found.has_text_encoder:
+        text += "components: [unet, vae]  # the file has no text encoder\n"
+    return text + _VARIANTS

@@ -1,0 +1,82 @@
+import hashlib
+import logging
+import traceback
+
+import pytest
+
+from publisher import events, sources
+from publisher.errors import SourceError
+from tests.sources.support import assert_same_weights, opened, original_checkpoint, recipe_of, save
+
+
+@pytest.fixture(scope="module")
+def file(tiny, tmp_path_factory):
+    return save(original_checkpoint(tiny("sd21")), tmp_path_factory.mktemp("link") / "model.safetensors")
+
+
+@pytest.fixture
+def link(remote, tiny, file):
+    remote.seed("acme/files", {file.name: file, "page.html": b"<html>Sign in</html>"})
+    host = remote.url.replace("://", "://ada:hunter2@")
+    url = f"{host}/acme/files/resolve/main/{file.name}?token=hunter2#hunter2"
+    return {"url": url, "sha256": hashlib.sha256(file.read_bytes()).hexdigest(), "config": tiny("sd21")}
+
+
+def test_a_link_is_downloaded_once_and_its_credentials_stay_secret(remote, tiny, link, caplog):
+    seen = []
+    with caplog.at_level(logging.INFO), events.listening(seen.append):
+        checkpoint = opened(link)
+    assert_same_weights(checkpoint, opened(tiny("sd21")))
+    assert remote.log[0].headers["Authorization"].startswith("Basic ")
+    shown = caplog.text + repr(seen) + sources.pin(recipe_of(link)).model_dump_json()
+    assert "model.safetensors" in caplog.text
+    assert "hunter2" not in shown
+    assert "ada" not in shown
+    remote.log.clear()
+    opened(link)
+    assert not remote.log
+
+
+def test_a_cut_download_resumes(remote, tiny, link, file):
+    remote.inject("download", "cut", times=7)
+    assert_same_weights(opened(link), opened(tiny("sd21")))
+    assert sum(request.sent for request in remote.requests("download")) == file.stat().st_size
+
+
+def test_a_later_run_resumes_too(remote, link, file):
+    remote.inject("download", "cut")
+    remote.inject("resolve", 503, skip=1, times=5)
+    with pytest.raises(SourceError, match="answered 503"):
+        opened(link)
+    opened(link)
+    assert sum(request.sent for request in remote.requests("download")) == file.stat().st_size
+
+
+def test_a_server_without_ranges_starts_over(remote, tiny, link):
+    remote.ignores_ranges = True
+    remote.inject("download", "cut")
+    assert_same_weights(opened(link), opened(tiny("sd21")))
+
+
+def test_a_damaged_cache_entry_is_replaced(tiny, link, empty_cache):
+    opened(link)
+    (cached,) = empty_cache.glob("downloads/*/download")
+    cached.write_bytes(cached.read_bytes()[:-4] + b"rust")
+    assert_same_weights(opened(link), opened(tiny("sd21")))
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "message"),
+    [
+        ("model.safetensors", "flip", "changed or arrived damaged"),
+        ("page.html", None, "gave a web page"),
+        ("other.safetensors", None, "answered 404"),
+    ],
+)
+def test_a_wrong_download_is_refused_and_not_kept(remote, link, empty_cache, name, fault, message):
+    remote.inject("download", fault)
+    source = link | {"url": link["url"].replace("model.safetensors", name)}
+    with pytest.raises(SourceError, match=message) as failure:
+        opened(source)
+    assert "hunter2" not in "".join(traceback.format_exception(failure.value))
+    assert not list(empty_cache.glob("downloads/*/download"))

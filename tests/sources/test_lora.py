@@ -1,0 +1,137 @@
+import diffusers
+import peft
+import pytest
+import torch
+from diffusers.utils import convert_state_dict_to_diffusers
+
+from publisher.errors import SourceError
+from tests.sources.support import arrays_of, assert_holds, opened, original_unet_name, save, weights_in
+
+TOLERANCE = 2e-6
+
+
+def kohya_lora(folder, seed=0, rank=4):
+    """For every attention, feed-forward and residual convolution weight, named as kohya's trainer does."""
+    generator = torch.Generator().manual_seed(seed)
+    is_xl = "sdxl" in folder.name
+    prefixes = {"unet": "lora_unet", "text_encoder": "lora_te1" if is_xl else "lora_te"}
+    tensors = {}
+    for network, prefix in (prefixes | ({"text_encoder_2": "lora_te2"} if is_xl else {})).items():
+        weights = weights_in(folder / network)
+        for name, weight in weights.items():
+            if weight.ndim == 1 or not any(part in name for part in ("_block", ".layers.")):
+                continue
+            spelling = original_unet_name(name, weights) if is_xl and network == "unet" else name
+            key = f"{prefix}_{spelling.removesuffix('.weight').replace('.', '_')}"
+            up_shape = (len(weight), rank, 1, 1)[: weight.ndim]
+            tensors[f"{key}.lora_down.weight"] = torch.randn(rank, *weight.shape[1:], generator=generator) / 8
+            tensors[f"{key}.lora_up.weight"] = torch.randn(up_shape, generator=generator) / 8
+            tensors[f"{key}.alpha"] = torch.tensor(rank / 2)
+    return tensors
+
+
+def assert_matches_diffusers(folder, loras):
+    checkpoint = opened(folder, loras=[{"path": path, "scale": scale} for path, scale in loras])
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder)
+    for path, scale in loras:
+        pipeline.load_lora_weights(path.parent, weight_name=path.name)
+        pipeline.fuse_lora(lora_scale=scale)
+        pipeline.unload_lora_weights()
+    plain = opened(folder)
+    for name in ("unet", "text_encoder", "text_encoder_2"):
+        if name in checkpoint.networks:
+            assert checkpoint.networks[name].fingerprint != plain.networks[name].fingerprint
+            assert_holds(checkpoint.networks[name], getattr(pipeline, name), TOLERANCE)
+    assert checkpoint.networks["vae"].fingerprint == plain.networks["vae"].fingerprint
+
+
+def test_two_kohya_loras_match_diffusers(tiny, tmp_path):
+    first = save(kohya_lora(tiny("sd21")), tmp_path / "first.safetensors")
+    second = save(kohya_lora(tiny("sd21"), seed=1, rank=2), tmp_path / "second.safetensors")
+    assert_matches_diffusers(tiny("sd21"), [(first, 0.8), (second, -0.5)])
+
+
+def test_a_kohya_lora_for_sdxl_matches_diffusers(tiny, tmp_path):
+    lora = save(kohya_lora(tiny("sdxl-base")), tmp_path / "xl.safetensors")
+    assert_matches_diffusers(tiny("sdxl-base"), [(lora, 0.7)])
+
+
+def adapter_config(modules, **options):
+    return peft.LoraConfig(r=4, lora_alpha=12, target_modules=modules, init_lora_weights=False, **options)
+
+
+@pytest.mark.parametrize("spelling", ["peft", "diffusers"])
+def test_a_lora_saved_by_diffusers_matches_it(tiny, tmp_path, spelling):
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(tiny("sd21"))
+    configs = {
+        "unet": adapter_config(["to_q", "to_out.0", "conv1"], alpha_pattern={"attn1.to_q": 3}),
+        "text_encoder": adapter_config(["q_proj", "out_proj", "fc1"], use_rslora=True),
+    }
+    saved = {}
+    for name, config in configs.items():
+        getattr(pipeline, name).add_adapter(config)
+        layers = peft.get_peft_model_state_dict(getattr(pipeline, name))
+        if spelling == "peft":
+            saved |= {f"{name}_lora_layers": layers, f"{name}_lora_adapter_metadata": config.to_dict()}
+        else:
+            saved[f"{name}_lora_layers"] = convert_state_dict_to_diffusers(layers)
+    pipeline.save_lora_weights(tmp_path, **saved)
+    assert_matches_diffusers(tiny("sd21"), [(tmp_path / "pytorch_lora_weights.safetensors", 0.6)])
+
+
+def test_a_peft_folder_takes_alpha_from_its_config(tiny, tmp_path):
+    unet = diffusers.UNet2DConditionModel.from_pretrained(tiny("sd15") / "unet")
+    model = peft.get_peft_model(unet, adapter_config(["to_k", "proj_in"]))
+    model.save_pretrained(tmp_path)
+    checkpoint = opened(tiny("sd15"), loras=[{"path": tmp_path}], components=("unet",))
+    assert_holds(checkpoint.networks["unet"], model.merge_and_unload(), TOLERANCE)
+
+
+MODULE = "mid_block.attentions.0.transformer_blocks.0.attn1"
+KEY = f"lora_unet_{MODULE.replace('.', '_')}_to_out_0"
+ONE = {f"{KEY}.lora_down.weight": torch.ones(2, 64), f"{KEY}.lora_up.weight": torch.ones(64, 2)}
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        f"{MODULE}.processor.to_out_lora.{{}}.weight",
+        "diffusion_model.middle_block.1.transformer_blocks.0.attn1.to_out.0.lora_{}.weight",
+    ],
+)
+def test_older_spellings_reach_the_same_weight(tiny, tmp_path, template):
+    tensors = dict(zip(map(template.format, ("down", "up")), ONE.values(), strict=True))
+    lora = {"path": save(tensors, tmp_path / "lora.pt"), "scale": 0.25}
+    expected = arrays_of(opened(tiny("sd15")).networks["unet"])
+    expected[f"{MODULE}.to_out.0.weight"] += 0.5
+    assert_holds(opened(tiny("sd15"), loras=[lora]).networks["unet"], expected, TOLERANCE)
+
+
+def test_a_lora_applies_to_a_subset_and_before_clip_skip(tiny, tmp_path):
+    loras = [{"path": save(kohya_lora(tiny("sd15")), tmp_path / "lora.safetensors")}]
+    whole = arrays_of(opened(tiny("sd15"), loras=loras).networks["text_encoder"])
+    part = opened(tiny("sd15"), loras=loras, components=("text_encoder",), clip_skip=2)
+    assert_holds(part.networks["text_encoder"], {n: a for n, a in whole.items() if ".layers.2." not in n})
+
+
+@pytest.mark.parametrize(
+    ("tensors", "message"),
+    [
+        (
+            ONE | {k.replace("mid_block", "up_blocks_9"): t for k, t in ONE.items()},
+            "1 of its 2 modules match",
+        ),
+        ({k.replace("lora_unet", "lora_te2"): t for k, t in ONE.items()}, "match nothing"),
+        (ONE | {f"{KEY}.lora_down.weight": torch.ones(2, 48)}, r"for a weight of shape \(64, 64\)"),
+        (ONE | {f"{KEY}.lora_down.weight": torch.ones(3, 64)}, "damaged"),
+        (ONE | {f"{KEY}.alpha": torch.tensor(torch.nan)}, "alpha"),
+        ({f"{KEY}.lora_down.weight": torch.ones(2, 64)}, "lacks its up weight"),
+        (ONE | {f"{KEY}.dora_scale": torch.ones(64)}, "DoRA"),
+        ({f"{KEY}.hada_w1_a": torch.ones(64)}, "LoHa"),
+        (ONE | {"emb_params": torch.ones(2)}, "no part of a LoRA, such as emb_params"),
+        ({"conv_in.weight": torch.ones(2)}, "holds no LoRA weights"),
+    ],
+)
+def test_what_cannot_be_merged_is_refused(tiny, tmp_path, tensors, message):
+    with pytest.raises(SourceError, match=message):
+        opened(tiny("sd15"), loras=[{"path": save(tensors, tmp_path / "lora.safetensors")}])

@@ -1,0 +1,84 @@
+import hashlib
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from publisher import sources
+from publisher.cli.main import main
+from publisher.recipe import shipped
+from publisher.recipe.loader import load_recipe
+from tests.sources.support import original_checkpoint, save, with_ema
+from tests.sources.test_single_file import skeleton
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def init(*arguments, status=0):
+    result = CliRunner().invoke(main, ["init", *map(str, arguments)], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+def checkpoint_of(path):
+    recipe = load_recipe(path)
+    return sources.open_checkpoint(recipe, sources.pin(recipe))
+
+
+def test_the_starter_loads_and_replaces_nothing_unasked():
+    Path("recipe.yaml").write_text("mine")
+    assert "--force" in init(status=1)
+    assert Path("recipe.yaml").read_text() == "mine"
+    init("--force")
+    assert "fp32-cpu" in load_recipe("recipe.yaml").variants
+
+
+def test_a_shipped_recipe_is_written_or_printed():
+    assert "sd15-pruned-emaonly" in init("--list")
+    assert init("sdxl-vae", "-o", "-") == shipped.text("sdxl-vae")
+    init("sdxl-vae")
+    assert load_recipe("sdxl-vae.yaml").name == "sdxl-vae-onnx"
+    assert "Did you mean sdxl-vae?" in init("sdxl-va", status=1)
+
+
+def test_a_file_gets_a_working_recipe_in_another_folder(tiny, tmp_path):
+    file = save(with_ema(original_checkpoint(tiny("sd21"))), tmp_path / "My Mix é #2 (v1.5).ckpt")
+    init(file, "--config", tiny("sd21"), "-o", "recipes/mix.yaml")
+    recipe = load_recipe("recipes/mix.yaml")
+    assert (recipe.name, recipe.license) == ("my-mix-2-v1.5-onnx", "openrail++")
+    assert "# ema: true" in Path("recipes/mix.yaml").read_text(encoding="utf-8")
+    assert checkpoint_of("recipes/mix.yaml").family == "sd21"
+
+
+def test_an_undecided_family_is_asked_for_and_a_missing_vae_supplied(tmp_path):
+    file = skeleton(tmp_path, 1024)
+    assert "--family sd21-base" in init(file, status=1)
+    assert "Choose from" in init(file, "--family", "sd3", status=1)
+    init(file, "--family", "sd21-base")
+    recipe = load_recipe("skeleton-onnx.yaml")
+    assert (recipe.source.family, recipe.vae.repo) == ("sd21-base", "stabilityai/sd-vae-ft-mse")
+    assert "text_encoder" not in recipe.components
+
+
+@pytest.mark.parametrize("spelling", ["acme/Photo_XL", "https://huggingface.co/acme/Photo_XL/tree/main"])
+def test_a_repository_is_pinned_without_downloading_weights(tiny, hub, spelling):
+    commit = hub.seed("acme/Photo_XL", tiny("sdxl-base"))
+    init(spelling)
+    assert not hub.requests("download")
+    assert load_recipe("photo-xl-onnx.yaml").source.revision == commit
+    assert checkpoint_of("photo-xl-onnx.yaml").family == "sdxl-base"
+
+
+def test_a_repositorys_only_file_and_a_link_are_pinned_by_hash(hub, tmp_path):
+    file = skeleton(tmp_path, 2048)
+    sha256 = hashlib.sha256(file.read_bytes()).hexdigest()
+    hub.seed("acme/mix", {"mix.safetensors": file})
+    url = f"{hub.url}/acme/mix/resolve/main/mix.safetensors"
+    assert "--sha256" in init(url, status=1)
+    for arguments in (["acme/mix"], [url, "--sha256", sha256]):
+        init(*arguments, "--force")
+        source = load_recipe("mix-onnx.yaml").source
+        assert (source.family, source.sha256) == ("sdxl-base", sha256)
