@@ -33,5 +33,5 @@ def require_space(folder: Path, size: int) -> None:
     if size > free:
         raise PublisherError(
             f"Not enough disk space in {folder}: {format_size(size)} needed, {format_size(free)} free. "
-            "Make room (`publisher clean` empties the cache) or choose another folder."
+            "Make room (`publisher clean cache` empties the cache) or choose another folder."
         )

@@ -1,6 +1,7 @@
 """An artifact as a folder."""
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from publisher import events
@@ -19,6 +20,8 @@ from publisher.artifact.manifest import FileEntry, Manifest
 from publisher.artifact.staging import staging
 from publisher.cache import key_of
 from publisher.errors import PublisherError, VerificationError
+from publisher.families import NETWORK_OF
+from publisher.recipe.names import choices_hint
 
 # File managers leave these in any folder that they show.
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
@@ -45,6 +48,20 @@ def held_components(folder: Path, manifest: Manifest) -> tuple[str, ...]:
     """All of the manifest's components, or those that a partial pull fetched."""
     marker = read_document(folder, PARTIAL)
     return tuple(name for name in manifest.components if marker is None or name.encode() in marker.split())
+
+
+def select_components(manifest: Manifest, names: str | Sequence[str]) -> tuple[str, ...]:
+    """All of them if none is named. `vae` is both of its halves."""
+    chosen: set[str] = set()
+    for name in [names] if isinstance(names, str) else names:
+        matches = {one for one, network in NETWORK_OF.items() if name.lower() in (one, network)} & {
+            *manifest.components
+        }
+        if not matches:
+            hint = choices_hint(name, manifest.components)
+            raise PublisherError(f"{manifest.name}:{manifest.tag} has no component {name}. {hint}")
+        chosen |= matches
+    return tuple(name for name in manifest.components if name in chosen or not chosen)
 
 
 def files_for(manifest: Manifest, components: tuple[str, ...]) -> dict[str, FileEntry]:

@@ -6,6 +6,8 @@ from pydantic import AwareDatetime, Field, model_validator
 
 from publisher.artifact.manifest import FORMAT_VERSION, FileEntry, Record
 
+NAMESPACE_MARK = "xNAMESPACEx"
+
 
 class Release(Record):
     """`build_keys` are the keys that are known to give this digest."""
@@ -17,11 +19,20 @@ class Release(Record):
     build_keys: tuple[str, ...]
     removed: bool = False
 
+    @property
+    def short_digest(self) -> str:
+        return self.digest.removeprefix("sha256:")[:12]
+
+    @property
+    def when(self) -> str:
+        return f"{self.created:%Y-%m-%d %H:%M}"
+
 
 class Ledger(Record):
     """`documents` are the files beside the payload, whose hashes no manifest can hold.
 
     `inputs` has a hash of each part of the build key, to tell later which of them changed.
+    `portable_card` is the card with `NAMESPACE_MARK` for the namespace, from which a copy gets its own.
     """
 
     format_version: int = FORMAT_VERSION
@@ -30,6 +41,7 @@ class Ledger(Record):
     documents: dict[str, FileEntry]
     signer: str | None = None
     inputs: dict[str, str] = Field(default_factory=dict)
+    portable_card: str = ""
 
     @model_validator(mode="after")
     def _lists_current(self) -> Self:

@@ -2,7 +2,8 @@
 
 import hashlib
 import posixpath
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -15,7 +16,7 @@ from publisher.artifact.external_data import external_locations
 from publisher.artifact.folder import files_for, held_components, read_document, read_manifest, unlisted_files
 from publisher.artifact.ledger import Ledger
 from publisher.artifact.manifest import FileEntry, Manifest
-from publisher.artifact.parallel import for_each_file
+from publisher.artifact.parallel import Advance, for_each_file, reported
 from publisher.errors import VerificationError
 
 # What git and huggingface_hub keep in a folder that they download.
@@ -67,28 +68,30 @@ def verify_folder(folder: Path) -> Report:
 
 
 def compare_files(folder: Path, expected: Mapping[str, FileEntry], label: str) -> list[Difference]:
-    def compare(path: str, advance: Callable[[int], None]) -> Difference | None:
+    def compare(path: str, advance: Advance) -> Difference | None:
         if not (folder / path).is_file():
             return Difference(path, "missing")
         size = (folder / path).stat().st_size
         if size != expected[path].size:
             return Difference(path, "changed", f"{size} bytes, not {expected[path].size}")
-        return compare_content(path, chunks_of(folder / path), expected[path], advance)
+        return compare_content(path, reported(chunks_of(folder / path), advance), expected[path])
 
     with events.step(label, sum(entry.size for entry in expected.values())) as advance:
         return [found for found in for_each_file(compare, expected, advance) if found]
 
 
-def compare_content(
-    path: str, chunks: Iterable[bytes], entry: FileEntry, advance: Callable[[int], None]
-) -> Difference | None:
+def compare_content(path: str, chunks: Iterable[bytes], entry: FileEntry) -> Difference | None:
+    """Hashes each chunk on another thread while the next one arrives."""
     sha256, size = hashlib.sha256(), 0
-    for chunk in chunks:
-        size += len(chunk)
-        if size > entry.size:
-            return Difference(path, "changed", f"more than {entry.size} bytes")
-        sha256.update(chunk)
-        advance(len(chunk))
+    hashing: Future[None] | None = None
+    with ThreadPoolExecutor(1) as pool:
+        for chunk in chunks:
+            size += len(chunk)
+            if size > entry.size:
+                return Difference(path, "changed", f"more than {entry.size} bytes")
+            if hashing:
+                hashing.result()
+            hashing = pool.submit(sha256.update, chunk)
     if (size, sha256.hexdigest()) != (entry.size, entry.sha256):
         return Difference(path, "changed", "another SHA-256")
     return None

@@ -74,6 +74,14 @@ def create_repo(hub, request):
     return {"url": f"{hub.url}/{repo_id}"}
 
 
+@route("DELETE", "/api/repos/delete")
+def delete_repo(hub, request):
+    request.require_writer()
+    if not hub.repos.pop("{organization}/{name}".format(**request.json()), None):
+        raise Refusal(404, "Repository not found", "RepoNotFound")
+    return {}
+
+
 @route("GET", "/api/models")
 def models(hub, request):
     mine = (repo for repo in hub.repos.values() if repo.id.startswith(f"{request.query['author']}/"))

@@ -1,0 +1,185 @@
+"""For each variant: build it, touch it up or leave it, and the reason."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from publisher import build_key, sources
+from publisher.artifact.checksums import entry_of
+from publisher.artifact.documents import CARD, MANIFEST, encode
+from publisher.artifact.manifest import Lineage, Manifest
+from publisher.artifact.signing import Signer
+from publisher.cache import key_of
+from publisher.errors import PublisherError, RegistryError, VerificationError
+from publisher.planner.job import Job, Model
+from publisher.recipe.spec import CheckLevel
+from publisher.registry.branch import require_own_branch
+from publisher.registry.comparison import changes_between
+from publisher.registry.reference import release_tag
+from publisher.registry.repository import Snapshot
+
+Action = Literal["build", "card", "tag", "skip", "fail"]
+
+_LEVELS: tuple[CheckLevel, ...] = get_args(CheckLevel)
+
+
+@dataclass(frozen=True)
+class Decision:
+    """`card` replaces the card alone; `tag` ends an interrupted release. `head` is what is published."""
+
+    model: Model
+    tag: str
+    action: Action
+    reason: str
+    lineage: Lineage | None = None
+    head: Snapshot | None = None
+    same_inputs: bool = False
+
+    def as_json(self) -> dict[str, object]:
+        release = self.head and self.head.ledger.release
+        return {
+            "model": self.model.recipe.name,
+            "variant": self.tag,
+            "action": self.action,
+            "reason": self.reason,
+            "release": release and release.number,
+            "digest": release and release.digest,
+        }
+
+
+def plan(
+    job: Job,
+    *,
+    check: CheckLevel = "quick",
+    rebuild: bool = False,
+    signer: Signer | None = None,
+    unsigned: bool = False,
+) -> list[Decision]:
+    """A model that cannot be pinned fails alone. `unsigned` lets an unsigned build follow a signed one."""
+    identity = signer.identity if signer else None
+    job.registry.each(lambda model: model.repository.refs, job.models)
+    lineages = {model.recipe.name: _pin(model) for model in job.models}
+
+    def decide(place: tuple[Model, str]) -> Decision:
+        model, tag = place
+        lineage, head = lineages[model.recipe.name], None
+        try:
+            head = model.repository.head(tag)
+            if isinstance(lineage, Exception):
+                return Decision(model, tag, "fail", str(lineage), head=head)
+            if head is None:
+                require_own_branch(model.repository, tag)
+                return Decision(model, tag, "build", "not published yet", lineage)
+            same_inputs = _has_same_inputs(model, head, lineage)
+            action, reason = _compare(model, head, lineage, same_inputs, check, identity)
+            if rebuild and action != "build":
+                action, reason = "build", "--rebuild"
+            if action == "build" and head.ledger.signer and not (identity or unsigned):
+                raise RegistryError(
+                    f"{head} is signed, and an unsigned build would break the pulls that require its signer. "
+                    "Give --sign-key or --sigstore, or --unsigned if that is meant."
+                )
+            return Decision(model, tag, action, reason, lineage, head, same_inputs)
+        except PublisherError as error:
+            return Decision(model, tag, "fail", str(error), head=head)
+
+    return job.registry.each(decide, [(model, tag) for model in job.models for tag in model.tags])
+
+
+def _pin(model: Model) -> Lineage | Exception:
+    try:
+        return sources.pin(model.recipe)
+    except (PublisherError, OSError) as error:
+        return error
+
+
+def card_of(model: Model, manifest: Manifest, repo_id: str | None) -> str:
+    # Imported here: a plan for a first publish renders nothing, and is the faster for it.
+    from publisher.artifact.card import render_card
+
+    return render_card(manifest, model.recipe.card, repo_id)
+
+
+def description_of(model: Model, manifest: Manifest) -> tuple[Manifest, dict[str, bytes]]:
+    """The documents that a change of the recipe's card or licence alters."""
+    documents = {}
+    if manifest.license != model.recipe.license:
+        manifest = manifest.model_copy(update={"license": model.recipe.license})
+        documents[MANIFEST] = encode(manifest)
+    documents[CARD] = card_of(model, manifest, model.repository.registry.repo_id(manifest.name)).encode()
+    return manifest, documents
+
+
+def inputs_of(model: Model, tag: str, lineage: Lineage, check: CheckLevel) -> dict[str, str]:
+    return {
+        name: key_of(part) for name, part in build_key.key_parts(model.recipe, tag, lineage, check).items()
+    }
+
+
+def _has_same_inputs(model: Model, head: Snapshot, lineage: Lineage) -> bool:
+    """Whether the recipe still gives the published build key, the level of its checks aside."""
+    try:
+        return head.manifest.build_key == build_key.build_key(
+            model.recipe, head.tag, lineage, head.manifest.check
+        )
+    except VerificationError:
+        return False
+
+
+def _compare(
+    model: Model, head: Snapshot, lineage: Lineage, same_inputs: bool, check: CheckLevel, identity: str | None
+) -> tuple[Action, str]:
+    try:
+        manifest = head.manifest
+    except VerificationError:
+        return "build", "the published manifest is damaged"
+    ledger, tag = head.ledger, head.tag
+
+    # A release that passed a stricter check than the one asked for will do.
+    enough = _LEVELS[_LEVELS.index(check) :]
+    if not same_inputs or manifest.check not in enough:
+        for held in () if same_inputs else ledger.withdrawn:
+            if any(
+                build_key.build_key(model.recipe, tag, lineage, level) in held.build_keys for level in enough
+            ):
+                undo = f"publisher rollback {model.repository}:{release_tag(tag, held.number)}"
+                return "skip", f"r{held.number} was rolled back to r{ledger.current}; `{undo}` restores it"
+        return "build", _what_changed(model, head, lineage, check)
+    # Only a build is signed: signing what the registry serves would vouch for whoever can write to it.
+    if identity and identity != ledger.signer:
+        return "build", "signed by another signer" if ledger.signer else "not signed yet"
+    _, documents = description_of(model, manifest)
+    if MANIFEST in documents and ledger.signer:
+        return "build", "the licence changed, and the signature covers it"
+    if any(entry_of(data) != ledger.documents.get(name) for name, data in documents.items()):
+        return "card", "the card changed"
+    if not head.is_tagged:
+        return "tag", f"r{ledger.current} is committed and not yet tagged"
+    return "skip", f"r{ledger.current} is up to date"
+
+
+def _what_changed(model: Model, head: Snapshot, lineage: Lineage, check: CheckLevel) -> str:
+    def facts(manifest: Manifest) -> dict[str, object]:
+        fields = manifest.model_dump(mode="json", include={"lineage", "variant", "tools", "check"})
+        return {**fields.pop("lineage"), **fields.pop("variant"), **fields}
+
+    level = max(check, head.manifest.check, key=_LEVELS.index)
+    wanted = {"lineage": lineage, "variant": model.recipe.variants[head.tag], "check": level}
+    after = head.manifest.model_copy(update=wanted | {"tools": build_key.tools_for(model.recipe, head.tag)})
+    changes = changes_between(facts(head.manifest), facts(after))
+    told = [
+        f"{change.name.removesuffix('.fingerprint')} changed"
+        if change.name.endswith(".fingerprint")
+        else f"{change.name} {_brief(change.old)} -> {_brief(change.new)}"
+        for change in changes
+    ]
+    inputs = inputs_of(model, head.tag, lineage, level)
+    told = told or [f"{name} changed" for name in inputs if inputs[name] != head.ledger.inputs.get(name)]
+    return (
+        ", ".join(told[:4]) + (f" and {len(told) - 4} more" if len(told) > 4 else "")
+        or "the build key changed"
+    )
+
+
+def _brief(value: object) -> str:
+    text = "none" if value is None else str(value)
+    return text if len(text) < 40 else f"{text[:12]}..."

@@ -1,0 +1,131 @@
+"""Bringing a folder to exactly one release, fetching only what it lacks."""
+
+import contextlib
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from publisher import events
+from publisher.artifact.checksums import sha256sums
+from publisher.artifact.disk import chunks_of, files_in
+from publisher.artifact.documents import (
+    CARD,
+    CHECKSUMS,
+    DOCUMENTS,
+    LEDGER,
+    MANIFEST,
+    PARTIAL,
+    SIGNATURE,
+    parse_manifest,
+)
+from publisher.artifact.folder import (
+    files_for,
+    held_components,
+    read_document,
+    read_manifest,
+    require_replaceable,
+)
+from publisher.artifact.manifest import FileEntry, Manifest
+from publisher.artifact.staging import staging
+from publisher.artifact.verification import compare_files, refuse, unsafe_graphs
+from publisher.cache import key_of
+from publisher.errors import VerificationError
+from publisher.puller import copies
+from publisher.registry.transfer import Stream, fetch
+
+
+@dataclass(frozen=True)
+class Edition:
+    """A release and a way to its files. `documents` holds the files that the manifest does not list."""
+
+    name: str
+    tag: str
+    manifest: Manifest
+    documents: dict[str, bytes]
+    stream: Stream
+
+    @classmethod
+    def of_folder(cls, name: str, tag: str, folder: Path) -> Self:
+        found = {
+            document: read_document(folder, document) for document in (MANIFEST, CARD, LEDGER, SIGNATURE)
+        }
+        documents = {document: data for document, data in found.items() if data is not None}
+        if lost := {MANIFEST, LEDGER} - documents.keys():
+            raise VerificationError(f"{folder} has lost {', '.join(lost)}. Pull it again without --offline.")
+        manifest = parse_manifest(documents[MANIFEST])
+        documents[CHECKSUMS] = sha256sums(manifest.files)
+        return cls(name, tag, manifest, documents, lambda path, offset: chunks_of(folder / path, offset))
+
+
+def deliver(
+    edition: Edition,
+    folder: Path,
+    wanted: tuple[str, ...],
+    before_download: Callable[[], None],
+    dry_run: bool,
+) -> tuple[tuple[str, ...], int]:
+    """The components that the folder then holds, and the bytes that it lacked."""
+    manifest = edition.manifest
+    if (previous := require_replaceable(folder)) and (previous.name, previous.tag) == (
+        manifest.name,
+        manifest.tag,
+    ):
+        # Pulling one more component adds to the folder.
+        held = held_components(folder, previous)
+        wanted = tuple(name for name in manifest.components if name in wanted or name in held)
+    files, documents = files_for(manifest, wanted), dict(edition.documents)
+    if len(wanted) < len(manifest.components):
+        documents[PARTIAL] = "".join(f"{name}\n" for name in wanted).encode()
+    if dry_run:
+        before_download()
+        return wanted, sum(files[path].size for path in files.keys() - _intact(folder, files, edition.name))
+
+    with staging(folder, key_of(manifest.digest, sorted(files), sorted(documents))) as stage:
+        intact = _intact(stage.previous, files, edition.name)
+        lacking = {path: entry for path, entry in files.items() if path not in intact}
+        if lacking:
+            before_download()
+            fetch(edition.name, lacking, edition.stream, stage.folder, copies.donors())
+        places = {path: (stage.previous if path in intact else stage.folder) / path for path in files}
+        if unsafe := unsafe_graphs(places, manifest):
+            shutil.rmtree(stage.folder)
+            refuse(edition.name, unsafe)
+        if lacking or not _is_finished(folder, manifest, files, documents):
+            for name, data in documents.items():
+                stage.place(name).write_bytes(data)
+            require_replaceable(folder)  # Again: a download takes long enough for files to appear.
+            stage.hand_over(keep=intact)
+    return wanted, sum(entry.size for entry in lacking.values())
+
+
+def _intact(folder: Path, files: dict[str, FileEntry], name: str) -> set[str]:
+    try:
+        previous = read_manifest(folder)
+    except VerificationError:
+        return set()
+    claimed = previous.files | previous.card_files
+    candidates = {
+        path: entry for path, entry in files.items() if claimed.get(path) == entry and _is_real(folder / path)
+    }
+    if not candidates:
+        return set()
+    damaged = sorted(difference.path for difference in compare_files(folder, candidates, f"Verifying {name}"))
+    if damaged:
+        events.notice(f"Changed since they were pulled, and fetched again: {', '.join(damaged)}.")
+    return candidates.keys() - damaged
+
+
+def _is_real(file: Path) -> bool:
+    """onnx refuses external data behind a link of either kind."""
+    with contextlib.suppress(OSError):
+        return not file.is_symlink() and file.stat().st_nlink == 1
+    return False
+
+
+def _is_finished(
+    folder: Path, manifest: Manifest, files: dict[str, FileEntry], documents: dict[str, bytes]
+) -> bool:
+    surplus = (manifest.files.keys() - files.keys()) & files_in(folder)
+    return not surplus and all(read_document(folder, name) == documents.get(name) for name in DOCUMENTS)

@@ -1,0 +1,1 @@
+"""Registries: two kinds of storage behind one interface, and releases on top of it."""

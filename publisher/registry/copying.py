@@ -1,0 +1,100 @@
+"""Copying releases between registries, with their digests and signatures."""
+
+import shutil
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock
+
+from publisher import events
+from publisher.artifact.documents import CARD, LEDGER
+from publisher.artifact.ledger import NAMESPACE_MARK
+from publisher.artifact.signing import RequiredSigner
+from publisher.artifact.verification import refuse, unsafe_graphs
+from publisher.cache import cache_area, key_of
+from publisher.errors import RecipeError
+from publisher.registry.overview import update_overview
+from publisher.registry.reference import Destination, open_registry, release_tag
+from publisher.registry.releases import Offer, release
+from publisher.registry.repository import Repository, Snapshot, locate
+from publisher.registry.transfer import compare_tree, fetch, stream_of
+
+
+@dataclass(frozen=True)
+class Copied:
+    source: str
+    destination: str
+    digest: str
+    status: Literal["copied", "unchanged", "planned"]
+
+
+def copy(
+    ref: str,
+    *,
+    to: Destination,
+    source: Destination | None = None,
+    everything: bool = False,
+    public: bool = False,
+    signer: RequiredSigner | None = None,
+    dry_run: bool = False,
+) -> list[Copied]:
+    """Make the release its variant's current one in `to`. `everything` takes all variants and aliases."""
+    origin, reference = locate(ref, source)
+    mirror = Repository(open_registry(to), origin.model)
+    if mirror.registry.location == origin.registry.location:
+        raise RecipeError(
+            f"{origin} is in {origin.registry.location} already. `publisher rollback` moves a tag."
+        )
+    if everything and str(reference) != reference.model:
+        raise RecipeError(f"--all copies every variant, so name the model alone: {origin}.")
+    snapshots = origin.require_variants() if everything else [origin.resolve(reference)]
+    for snapshot in snapshots:
+        snapshot.require_own_name()
+        if signer:
+            signer.check(snapshot.documents(), snapshot)
+    if dry_run:
+        return [_foreseen(snapshot, mirror) for snapshot in snapshots]
+    mirror.registry.prepare(mirror.model, public)
+    copied = [_copy_release(snapshot, mirror) for snapshot in snapshots]
+    update_overview(mirror, mirror.index().aliases | origin.index().aliases if everything else None)
+    return copied
+
+
+def _foreseen(source: Snapshot, repository: Repository) -> Copied:
+    head, digest = repository.head(source.tag), source.ledger.release.digest
+    if head and head.ledger.release.digest == digest:
+        return Copied(str(source), str(head), digest, "unchanged")
+    return Copied(str(source), f"{repository}:{source.tag}", digest, "planned")
+
+
+def _copy_release(source: Snapshot, repository: Repository) -> Copied:
+    """Fetches only the files that the destination's branch lacks, and keeps them only until they are sent."""
+    manifest, documents = source.manifest, source.documents()
+    refuse(source, compare_tree(source))
+    del documents[LEDGER]
+    if (repo_id := repository.registry.repo_id(repository.model)) and source.ledger.portable_card:
+        documents[CARD] = source.ledger.portable_card.replace(NAMESPACE_MARK, repo_id.split("/")[0]).encode()
+    if (head := repository.head(source.tag)) and head.ledger.signer and not source.ledger.signer:
+        events.notice(f"{source} is not signed, so pulls that require a signer will refuse its copy.")
+
+    folder = cache_area("copies") / key_of(repository.registry.location, repository.model, source.tag)
+    files = folder / manifest.digest.removeprefix("sha256:")
+
+    def contents(paths: Collection[str]) -> Mapping[str, Path]:
+        fetched = {path: files / path for path in paths}
+        if paths:
+            fetch(source, {path: source.files[path] for path in paths}, stream_of(source), files, {})
+            refuse(source, unsafe_graphs(fetched, manifest))
+        return fetched
+
+    offer = Offer(
+        manifest, documents, contents, source.ledger.signer, source.ledger.inputs, source.ledger.portable_card
+    )
+    with FileLock(folder.with_suffix(".lock")):
+        files.mkdir(parents=True, exist_ok=True)
+        effect, made = release(repository, offer, copy_of=source.ledger.current)
+        shutil.rmtree(folder)
+    name = f"{repository}:{release_tag(source.tag, made.number)}"
+    return Copied(str(source), name, made.digest, "copied" if effect == "released" else "unchanged")

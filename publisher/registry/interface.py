@@ -1,0 +1,125 @@
+"""What a registry's storage must do: commits, branches and tags. Releases are built on these alone."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from publisher import events
+from publisher.artifact.manifest import FileEntry
+from publisher.errors import RegistryError
+
+MAIN = "main"
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class ConflictError(RegistryError):
+    """The branch is no longer at the commit that a change was made for."""
+
+
+class MissingFileError(RegistryError):
+    """A commit has no such file."""
+
+
+@dataclass(frozen=True)
+class Refs:
+    """Names and their commits, all from one moment."""
+
+    branches: dict[str, str]
+    tags: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Upload:
+    """Content, with the hashes that are known already."""
+
+    content: Path | bytes
+    entry: FileEntry
+
+
+@dataclass(frozen=True)
+class Stored:
+    """The file that an earlier commit has at the same path."""
+
+    commit: str
+
+
+# None deletes the file.
+Changes = Mapping[str, Upload | Stored | None]
+
+
+def upload_step(model: str, branch: str, size: int) -> AbstractContextManager[Callable[[int], None]]:
+    """Progress, unless the upload is too small to be worth a line."""
+    return events.step(f"Uploading {model}:{branch}", size) if size > 2**20 else nullcontext(lambda _: None)
+
+
+class Registry(ABC):
+    """One repository per model. `location` is an absolute folder or hf://NAMESPACE."""
+
+    location: str
+
+    def repo_id(self, model: str) -> str | None:
+        """The model's name on the Hub, if this is the Hub."""
+        return None
+
+    @property
+    def offline(self) -> bool:
+        """Whether the user has ruled out contact with it."""
+        return False
+
+    def each(self, read: Callable[[T], U], items: Iterable[T]) -> list[U]:
+        """`map`, for reads that may overlap."""
+        return [read(item) for item in items]
+
+    @abstractmethod
+    def models(self) -> list[str]: ...
+
+    @abstractmethod
+    def refs(self, model: str) -> Refs | None:
+        """None if there is no such repository, or none that this user may see."""
+
+    @abstractmethod
+    def tree(self, model: str, commit: str) -> dict[str, int]:
+        """Each file's size."""
+
+    @abstractmethod
+    def stream(self, model: str, commit: str, path: str, offset: int = 0) -> Generator[bytes, None, None]:
+        """A file's bytes, unverified. A chunk may be empty."""
+
+    @abstractmethod
+    def prepare(self, model: str, public: bool) -> None:
+        """Prove that this user can write to the repository. `public` matters only to a new one."""
+
+    @abstractmethod
+    def first_commit(self, model: str) -> str:
+        """Where `create_branch` starts."""
+
+    @abstractmethod
+    def create_branch(self, model: str, branch: str) -> None:
+        """Leaves an existing branch as it is."""
+
+    @abstractmethod
+    def commit(self, model: str, branch: str, parent: str, changes: Changes, message: str) -> None:
+        """All the changes or none; content that the repository has is not sent, and no commit is empty.
+
+        Raises ConflictError if the branch has moved on from `parent`, perhaps through this very call.
+        """
+
+    @abstractmethod
+    def create_tag(self, model: str, tag: str, commit: str) -> None:
+        """Leaves an existing tag as it is."""
+
+    @abstractmethod
+    def delete_tag(self, model: str, tag: str) -> None:
+        """The tag may be gone already."""
+
+    def garbage_size(self, model: str, without_tags: Collection[str]) -> int:
+        """The bytes that `collect_garbage` would free, were these tags gone."""
+        return 0
+
+    def collect_garbage(self, model: str) -> None:  # noqa: B027
+        """Delete what no branch or tag needs, where that can be done without rewriting history."""

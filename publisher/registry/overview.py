@@ -1,0 +1,65 @@
+"""What `main` holds: the overview card and the aliases. Any run can bring them up to date."""
+
+import contextlib
+from collections.abc import Mapping
+
+from publisher import events
+from publisher.artifact.card import render_overview
+from publisher.artifact.checksums import entry_of
+from publisher.artifact.documents import CARD, encode
+from publisher.registry.branch import attempts, uploads_of
+from publisher.registry.interface import MAIN, ConflictError
+from publisher.registry.repository import INDEX, Index, Repository
+
+
+def update_overview(
+    repository: Repository,
+    aliases: Mapping[str, str] | None = None,
+    *,
+    replace_card: bool = False,
+    dry_run: bool = False,
+) -> bool:
+    """Whether anything changed. `aliases` replaces the published ones; None keeps them."""
+    changed = False
+    for _ in attempts(f"The overview of {repository}"):
+        files = _outdated(repository, aliases, replace_card, quiet=changed)
+        if not files or dry_run:
+            break
+        changed = True
+        with contextlib.suppress(ConflictError):
+            parent = repository.refs.branches[MAIN]
+            repository.registry.commit(
+                repository.model, MAIN, parent, uploads_of(files), "Update the overview"
+            )
+        # Even after a success: a variant may have been released since the view that this card shows.
+        repository.refresh()
+    return changed or bool(files)
+
+
+def _outdated(
+    repository: Repository, aliases: Mapping[str, str] | None, replace_card: bool, quiet: bool
+) -> dict[str, bytes]:
+    heads = {head.tag: head for head in repository.variants()}
+    if not heads:
+        return {}
+    index = repository.index()
+    wanted = index.aliases if aliases is None else aliases
+    # An alias stays where it is until its new variant is published.
+    targets = {alias: tag if tag in heads else index.aliases.get(alias, "") for alias, tag in wanted.items()}
+    live = {alias: tag for alias, tag in sorted(targets.items()) if tag in heads}
+
+    manifests = [head.manifest for head in heads.values()]
+    card = render_overview(manifests, repository.registry.repo_id(repository.model), live).encode()
+    present = repository.read(repository.refs.branches[MAIN], CARD)
+    files, overview = {}, index.overview
+    if replace_card or present is None or entry_of(present).sha256 == index.overview:
+        overview = entry_of(card).sha256
+        if present != card:
+            files[CARD] = card
+    elif not quiet:
+        events.notice(
+            f"{repository} has a card of its own on main, which is kept; --replace-card replaces it."
+        )
+    if (updated := Index(aliases=live, overview=overview)) != index:
+        files[INDEX] = encode(updated)
+    return files

@@ -1,0 +1,232 @@
+"""Publishing: plan, prove write access, then build, check and release one variant after another."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from publisher import events
+from publisher.artifact.bundle import Bundle
+from publisher.artifact.documents import MANIFEST, SIGNATURE, documents_of, parse_manifest
+from publisher.artifact.ledger import NAMESPACE_MARK, Release
+from publisher.artifact.manifest import Manifest
+from publisher.artifact.signing import Signer
+from publisher.errors import PublisherError
+from publisher.planner import Decision, Model, Recipes, load_job, plan
+from publisher.planner.decisions import card_of, description_of, inputs_of
+from publisher.recipe.spec import CheckLevel
+from publisher.registry.branch import settle
+from publisher.registry.comparison import compare_manifests
+from publisher.registry.overview import update_overview
+from publisher.registry.reference import Destination
+from publisher.registry.releases import Offer, describe, release
+
+Status = Literal["released", "updated", "unchanged", "planned", "failed"]
+
+OVERVIEW = "(overview)"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`reference` pins the release. `drift` names the files that a rebuild from equal inputs changed."""
+
+    model: str
+    variant: str
+    status: Status
+    detail: str
+    release: int | None = None
+    digest: str | None = None
+    reference: str | None = None
+    drift: tuple[str, ...] = ()
+
+
+class PublishError(PublisherError):
+    """Some variants failed. `outcomes` has them, and the others too."""
+
+    def __init__(self, outcomes: list[Outcome]) -> None:
+        causes: dict[str, list[str]] = {}
+        for outcome in outcomes:
+            if outcome.status == "failed":
+                causes.setdefault(outcome.detail, []).append(f"{outcome.model}:{outcome.variant}")
+        super().__init__("\n".join(f"{', '.join(names)}: {cause}" for cause, names in causes.items()))
+        self.outcomes = outcomes
+
+
+@dataclass(frozen=True)
+class _Settings:
+    check: CheckLevel
+    rebuild: bool
+    signer: Signer | None
+    free_disk: bool
+
+
+def publish(
+    recipes: Recipes = (),
+    *,
+    to: Destination | None = None,
+    variants: str | Sequence[str] = (),
+    check: CheckLevel = "quick",
+    rebuild: bool = False,
+    public: bool = False,
+    signer: Signer | None = None,
+    unsigned: bool = False,
+    overview: bool = True,
+    replace_card: bool = False,
+    free_disk: bool = False,
+    dry_run: bool = False,
+) -> list[Outcome]:
+    """Bring the registry `to`, a folder or hf://NAMESPACE, up to date with the recipes or with registry.yaml.
+
+    Every variant gets its turn; PublishError is raised at the end if any failed.
+    """
+    job = load_job(recipes, to, variants, public)
+    decisions = plan(job, check=check, rebuild=rebuild, signer=signer, unsigned=unsigned)
+    work = [list(group) for _, group in itertools.groupby(decisions, lambda one: one.model.recipe.name)]
+    outcomes: list[Outcome] = []
+    if dry_run:
+        outcomes += map(_foreseen, decisions)
+    else:
+        # All access is proved first, so that a refusal is not heard of only after an hour of building.
+        for group in [_permitted(group) for group in work]:
+            model = group[0].model
+            outcomes += _carry_out(model, group, _Settings(check, rebuild, signer, free_disk))
+            if overview:
+                outcomes += _refresh_overview(model, group, replace_card)
+    if any(outcome.status == "failed" for outcome in outcomes):
+        raise PublishError(outcomes)
+    return outcomes
+
+
+def _has_work(decision: Decision) -> bool:
+    return decision.action not in ("skip", "fail")
+
+
+def _permitted(decisions: list[Decision]) -> list[Decision]:
+    model = decisions[0].model
+    try:
+        if any(map(_has_work, decisions)):
+            model.repository.registry.prepare(model.recipe.name, model.public)
+    except PublisherError as error:
+        if len(decisions) > 1:
+            events.notice(f"Nothing of {model.repository} will be built: it cannot be written to.")
+        return [Decision(model, one.tag, "fail", str(error)) if _has_work(one) else one for one in decisions]
+    return decisions
+
+
+def _outcome(
+    decision: Decision, status: Status, detail: str, made: Release | None = None, drift: tuple[str, ...] = ()
+) -> Outcome:
+    name, made = decision.model.recipe.name, made or (decision.head.ledger.release if decision.head else None)
+    if made is None or status in ("failed", "planned"):
+        return Outcome(name, decision.tag, status, detail)
+    reference = f"{decision.model.repository}:{decision.tag}@{made.digest}"
+    return Outcome(name, decision.tag, status, detail, made.number, made.digest, reference, drift)
+
+
+def _foreseen(decision: Decision) -> Outcome:
+    if _has_work(decision):
+        return _outcome(decision, "planned", f"{decision.action}: {decision.reason}")
+    return _outcome(decision, "failed" if decision.action == "fail" else "unchanged", decision.reason)
+
+
+def _carry_out(model: Model, decisions: list[Decision], settings: _Settings) -> list[Outcome]:
+    outcomes = {one.tag: _touch_up(one) for one in decisions if one.action != "build"}
+    builds = {one.tag: one for one in decisions if one.action == "build"}
+    try:
+        for tag, built in _build(model, list(builds.values()), settings):
+            outcomes[tag] = _release(builds[tag], built, settings)
+    except (PublisherError, OSError) as error:
+        outcomes = {tag: _outcome(one, "failed", str(error)) for tag, one in builds.items()} | outcomes
+    return [outcomes[decision.tag] for decision in decisions]
+
+
+def _build(
+    model: Model, decisions: list[Decision], settings: _Settings
+) -> Iterator[tuple[str, Bundle | PublisherError]]:
+    if not decisions:
+        return
+    from publisher import builder
+
+    lineage, tags = decisions[0].lineage, [decision.tag for decision in decisions]
+    assert lineage is not None
+    for tag, built in builder.build_bundles(
+        model.recipe, tags, lineage, check=settings.check, rebuild=settings.rebuild
+    ):
+        yield tag, built
+        if settings.free_disk and isinstance(built, Bundle):
+            builder.discard(built)
+
+
+def _touch_up(decision: Decision) -> Outcome:
+    model, head = decision.model, decision.head
+    try:
+        if head and decision.action == "card":
+            manifest, documents = description_of(model, head.manifest)
+            describe(model.repository, head, documents, _portable_card(model, manifest))
+            return _outcome(decision, "updated", decision.reason)
+        if head and decision.action == "tag":
+            settle(model.repository, decision.tag)
+            return _outcome(decision, "released", "finished an interrupted release")
+    except (PublisherError, OSError) as error:
+        return _outcome(decision, "failed", str(error))
+    return _foreseen(decision)
+
+
+def _portable_card(model: Model, manifest: Manifest) -> str:
+    return card_of(model, manifest, f"{NAMESPACE_MARK}/{manifest.name}")
+
+
+def _release(decision: Decision, built: Bundle | PublisherError, settings: _Settings) -> Outcome:
+    if isinstance(built, PublisherError):
+        events.notice(f"{decision.model.recipe.name}:{decision.tag} failed, and is not published.")
+        return _outcome(decision, "failed", str(built))
+    try:
+        effect, made = release(
+            decision.model.repository, _offer(decision, built, settings), repair=settings.rebuild
+        )
+    except (PublisherError, OSError) as error:
+        return _outcome(decision, "failed", str(error))
+    if effect == "withdrawn":
+        return _outcome(decision, "unchanged", f"the same files as r{made.number}, which was rolled back")
+    if effect == "same digest":
+        return _outcome(decision, "unchanged", f"{decision.reason}; the same files as r{made.number}", made)
+    drift = _drift(decision, built.manifest)
+    detail = f"drift: the same inputs gave other bytes in {', '.join(drift)}" if drift else decision.reason
+    return _outcome(decision, "released", detail, made, drift)
+
+
+def _offer(decision: Decision, bundle: Bundle, settings: _Settings) -> Offer:
+    model, manifest, signer = decision.model, bundle.manifest, settings.signer
+    assert decision.lineage is not None
+    documents = documents_of(
+        manifest, card_of(model, manifest, model.repository.registry.repo_id(manifest.name))
+    )
+    parse_manifest(documents[MANIFEST])  # What a pull would refuse is never published.
+    if signer:
+        documents[SIGNATURE] = signer.sign(documents[MANIFEST])
+    return Offer(
+        manifest,
+        documents,
+        lambda _: bundle.contents,
+        signer.identity if signer else None,
+        inputs_of(model, decision.tag, decision.lineage, settings.check),
+        _portable_card(model, manifest),
+    )
+
+
+def _drift(decision: Decision, built: Manifest) -> tuple[str, ...]:
+    if decision.head is None or not decision.same_inputs:
+        return ()
+    return tuple(change.name for change in compare_manifests(decision.head.manifest, built)["files"])
+
+
+def _refresh_overview(model: Model, decisions: list[Decision], replace_card: bool) -> list[Outcome]:
+    """Also when no variant changed: an alias may have, or an earlier run may have stopped short of this."""
+    try:
+        if update_overview(model.repository, model.aliases, replace_card=replace_card) and not any(
+            map(_has_work, decisions)
+        ):
+            return [Outcome(model.recipe.name, OVERVIEW, "updated", "the overview card or an alias changed")]
+    except (PublisherError, OSError) as error:
+        return [Outcome(model.recipe.name, OVERVIEW, "failed", str(error))]
+    return []

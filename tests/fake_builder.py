@@ -1,0 +1,45 @@
+"""Stands in for the builder, so that a publish takes milliseconds. All that follows a build is real.
+
+The source's revision seeds the UNet and the precision seeds the VAE; all variants share the text encoder.
+"""
+
+import os
+
+from publisher.build_key import build_key, tools_for
+from publisher.cache import cache_area
+from publisher.errors import CheckError
+from tests.bundles import WEIGHTS_SIZE, make_bundle, make_contents
+
+FAILING_OPSET = 14
+built = []
+
+
+def contents_of(revision, precision="fp32"):
+    seeds = {
+        "text_encoder": 0,
+        "unet": f"{revision}{os.environ.get('FAKE_DRIFT', '')}",
+        "vae_decoder": precision,
+    }
+    return make_contents(seeds, int(os.environ.get("FAKE_SIZE", WEIGHTS_SIZE)))
+
+
+def build_bundles(recipe, tags, lineage, *, check="quick", rebuild=False):
+    for tag in tags:
+        built.append(f"{recipe.name}:{tag}")
+        variant = recipe.variants[tag]
+        if variant.opset == FAILING_OPSET:
+            yield tag, CheckError("unet does not match its source")
+            continue
+        bundle = make_bundle(
+            contents=contents_of(int(lineage.source.revision, 16), variant.precision),
+            folder=cache_area("components") / f"{recipe.name}-{tag}-{os.getpid()}",
+            name=recipe.name,
+            tag=tag,
+            license=recipe.license,
+            build_key=build_key(recipe, tag, lineage, check),
+            variant=variant,
+            lineage=lineage,
+            tools=tools_for(recipe, tag),
+            check=check,
+        )
+        yield tag, bundle

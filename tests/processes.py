@@ -1,0 +1,96 @@
+"""The command line in real processes, which start warm where the system can fork."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+_WARM = ["pytest", "tests.warm_start"]
+if "forkserver" in multiprocessing.get_all_start_methods():
+    _context = multiprocessing.get_context("forkserver")
+    _context.set_forkserver_preload(_WARM)
+else:
+    _context = multiprocessing.get_context("spawn")
+
+KILLED = 137
+
+
+def _die_at(step, root):
+    """End with no clean-up, as on SIGKILL, just before the step-th change to a file under `root`."""
+    seen = 0
+
+    def hook(event, arguments):
+        nonlocal seen
+        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if (writes or event in ("os.rename", "os.remove", "os.rmdir")) and not isinstance(arguments[0], int):
+            seen += Path(os.fsdecode(arguments[0])).absolute().is_relative_to(root)
+            if seen == step:
+                os._exit(KILLED)
+
+    sys.addaudithook(hook)
+
+
+def _run(arguments, environment, output, fake, die_at, file_limit):
+    from publisher import builder
+    from publisher.cli.main import main
+    from tests import fake_builder
+    from tests.hub.plugin import point_at
+
+    os.environ.clear()
+    os.environ.update(environment)
+    if "HF_ENDPOINT" in environment:
+        point_at(environment["HF_ENDPOINT"])
+    if fake:
+        builder.build_bundles = fake_builder.build_bundles
+        sleep = time.sleep
+        time.sleep = lambda seconds: sleep(seconds / 10)
+    with output.open("wb") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if die_at:
+        _die_at(*die_at)
+    if file_limit:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_FSIZE, (file_limit, file_limit))
+    main(arguments)
+
+
+class Command:
+    """`die_at` is (step, folder). Past `file_limit` bytes a write fails, as on a full disk."""
+
+    def __init__(self, *arguments, fake=True, die_at=None, file_limit=None, **environment):
+        self._folder = tempfile.TemporaryDirectory()
+        self._output = Path(self._folder.name, "output")
+        settings = (
+            list(map(str, arguments)),
+            os.environ | environment,
+            self._output,
+            fake,
+            die_at,
+            file_limit,
+        )
+        self.process = _context.Process(target=_run, args=settings)
+        self.process.start()
+
+    def kill(self):
+        self.process.kill()
+
+    def interrupt(self):
+        os.kill(self.process.pid, signal.SIGINT)
+
+    def wait(self, seconds=180):
+        """The exit status."""
+        self.process.join(seconds)
+        hung = self.process.is_alive()
+        if hung:
+            self.kill()
+        self.output = self._output.read_text("utf-8") if self._output.exists() else ""
+        self._folder.cleanup()
+        assert not hung, self.output
+        assert "Traceback" not in self.output, self.output
+        return self.process.exitcode

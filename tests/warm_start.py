@@ -1,0 +1,23 @@
+"""What the fork server of tests.processes loads once, for all its children."""
+
+import filelock
+import httpx2
+
+import publisher.builder
+import publisher.cli.main
+import publisher.puller
+import publisher.registry.hub
+import publisher.releaser
+from publisher.artifact.card import render_card, render_overview
+from publisher.build_key import BUILD_CODE, code_hash, tool_versions
+from publisher.recipe.spec import Card
+from tests.bundles import make_bundle
+
+__all__ = ["publisher"]
+
+filelock.FileLock  # noqa: B018
+httpx2.Client().close()
+tool_versions()
+code_hash(*BUILD_CODE)
+render_card(make_bundle().manifest, Card())
+render_overview([make_bundle().manifest], None, {})
