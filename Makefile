@@ -8,6 +8,8 @@ SCRIPTS := bin
 endif
 BIN := .venv/$(SCRIPTS)
 INSTALL := -m pip install --quiet --disable-pip-version-check
+COMPILE = $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate \
+	--custom-compile-command "make lock" $(UPGRADE)
 
 .PHONY: demo test test-slow lint install lock schemas
 
@@ -33,8 +35,8 @@ install: .venv/has-build
 # Keeps the versions that still fit. For the newest: make lock UPGRADE=--upgrade
 lock: .venv/pyvenv.cfg
 	$(BIN)/python $(INSTALL) uv
-	$(BIN)/uv pip compile pyproject.toml --quiet --all-extras --universal --python-version 3.11 \
-		--no-annotate --custom-compile-command "make lock" --output-file requirements.lock $(UPGRADE)
+	$(COMPILE) pyproject.toml --all-extras --output-file requirements.lock
+	$(COMPILE) tests/consumers/requirements.in --output-file tests/consumers/requirements.lock
 
 schemas: .venv/has-dev
 	$(BIN)/publisher schema recipe > docs/recipe.schema.json
@@ -49,7 +51,7 @@ schemas: .venv/has-dev
 	@echo > $@
 
 # optimum and the last diffusers with an ONNX pipeline cannot share an environment with this package.
-.venv-consumers/ready: tests/consumers/requirements.txt
+.venv-consumers/ready: tests/consumers/requirements.in tests/consumers/requirements.lock
 	$(PYTHON) -m venv .venv-consumers
-	.venv-consumers/$(SCRIPTS)/python $(INSTALL) --requirement $<
+	.venv-consumers/$(SCRIPTS)/python $(INSTALL) --requirement $< --constraint tests/consumers/requirements.lock
 	@echo > $@

@@ -161,7 +161,7 @@ def generate(
 
     with _running(model, task, scheduler, profile) as pipeline:
         arguments = arguments_for(pipeline, request)
-        handover = {"denoising_end": refine_from, "output_type": "latent"} if refiner else {}
+        handover: dict[str, Any] = {"denoising_end": refine_from, "output_type": "latent"} if refiner else {}
         output = call(pipeline, "Generating", arguments | handover)
         record = {
             "prompt": request.prompt,
@@ -177,9 +177,8 @@ def generate(
         with _running(refiner, refiner_task, scheduler, profile, "refiner ") as pipeline:
             unwanted = ("strength",) if request.mask else ("strength", "width", "height")
             shared = {name: value for name, value in arguments.items() if name not in unwanted}
-            output = call(
-                pipeline, "Refining", shared | {"image": output.images, "denoising_start": refine_from}
-            )
+            handover = {"image": output.images, "denoising_start": refine_from}
+            output = call(pipeline, "Refining", shared | handover)
         record |= {"refiner": refiner.reference, "refine_from": refine_from}
     flags = getattr(output, "nsfw_content_detected", None) or [False] * len(output.images)
     return [

@@ -10,6 +10,7 @@ import click
 
 from publisher import events
 from publisher.cli.options import json_option
+from publisher.cli.registry_options import from_option
 from publisher.cli.render import echo, print_json, print_table
 from publisher.recipe.vocabulary import SCHEDULERS, parse_size, scheduler_class
 
@@ -119,9 +120,7 @@ def _print_profile(profile: "Profile") -> None:
     metavar="FRACTION",
     help="With --refiner: where it takes over. Default: 0.8.",
 )
-@click.option(
-    "--from", "source", metavar="DEST", help="The registry to pull from: a folder or hf://NAMESPACE."
-)
+@from_option
 @click.option("--offline", is_flag=True, help="Use the copy that an earlier pull verified.")
 @click.option(
     "--device",

@@ -75,6 +75,8 @@ def arguments_for(pipeline: Any, request: Request) -> dict[str, Any]:
         for name, value in given.items()
         if name in parameters
     }
+    if arguments["num_inference_steps"] * arguments.get("strength", 1) < 1:
+        raise PublisherError("The strength leaves no step to run. Raise --strength or --steps.")
     if request.mask:
         # Inpainting pairs generators with images, and with one image would use the first for all.
         arguments |= {name: [arguments[name]] * len(request.seeds) for name in ("image", "mask_image")}

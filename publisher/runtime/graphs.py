@@ -103,7 +103,7 @@ class CudaGraph(OnnxGraph):
         bound.binding.synchronize_inputs()
         self.session.run_with_iobinding(bound.binding, bound.options)
         bound.binding.synchronize_outputs()
-        return [buffer.numpy() for buffer in bound.outputs]
+        return list(bound.binding.copy_outputs_to_cpu())
 
     def _bind(self, inputs: Mapping[str, NDArray[Any]], outputs: list[NDArray[Any]]) -> _Bound:
         # Not from the session's arena, whose free blocks an earlier capture still uses as scratch space.

@@ -1,0 +1,58 @@
+import pytest
+from PIL import Image
+
+import publisher
+from publisher.artifact.folder import read_manifest
+from publisher.artifact.verification import verify_folder
+from tests.drawing import PROMPT, SAME_IN_FP32, draw, photo, psnr, torch_pipeline, write_recipe
+
+
+def opened(path):
+    with Image.open(path) as picture:
+        return picture.copy()
+
+
+@pytest.mark.slow
+def test_a_pipelines_samples_are_the_variants_and_torchs(tiny, tmp_path):
+    variants = {"a": {}, "b": {"precision": "fp16", "target": "migraphx"}}
+    samples = [{"prompt": PROMPT, "seed": 7, "steps": 3, "size": "72x64"}]
+    folders = publisher.build(
+        write_recipe(tmp_path / "r.yaml", tiny("sdxl-base"), variants, samples=samples), tmp_path
+    )
+    (exact,), (halved,) = (read_manifest(folder).samples for folder in folders.values())
+
+    (expected,) = draw(torch_pipeline(tiny("sdxl-base")), width=72, height=64)
+    assert psnr(opened(folders["a"] / exact.reference), expected) > SAME_IN_FP32
+    assert psnr(opened(folders["a"] / exact.picture), expected) > SAME_IN_FP32
+    assert 45 < halved.psnr < 90 < exact.psnr
+    assert (exact.ran_on, halved.ran_on) == ("CPUExecutionProvider", "the CPU as a stand-in")
+    assert f"({halved.picture}) | ![torch]({halved.reference}) | {halved.psnr} dB" in (
+        folders["b"] / "README.md"
+    ).read_text("utf-8")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["sd15-inpaint", "sdxl-refiner"])
+def test_a_model_that_needs_a_picture_gets_a_test_pattern(tiny, family, tmp_path):
+    recipe = write_recipe(
+        tmp_path / "r.yaml", tiny(family), {"a": {}}, samples=[{"prompt": PROMPT, "steps": 4}]
+    )
+    (sample,) = read_manifest(publisher.build(recipe, tmp_path)["a"]).samples
+    assert sample.original
+    assert sample.psnr > 90
+
+
+def test_a_vae_shows_a_round_trip_of_the_picture_as_it_is_now(tiny, tmp_path):
+    recipe = write_recipe(tmp_path / "r.yaml", tiny("vae"), {"a": {}}, samples=[{"image": "photo.png"}])
+    manifests = []
+    for picture in (photo(72, 64), photo(72, 64).rotate(180)):
+        picture.save(tmp_path / "photo.png")
+        folder = publisher.build(recipe, tmp_path)["a"]
+        manifests.append(read_manifest(folder))
+        (sample,) = manifests[-1].samples
+        assert opened(folder / sample.original).tobytes() == picture.tobytes()
+        assert sample.psnr > 90
+        assert not verify_folder(folder).differences
+        assert "photo.png" not in (folder / "manifest.json").read_text("utf-8")
+    assert manifests[0].digest == manifests[1].digest
+    assert manifests[0].build_key != manifests[1].build_key

@@ -1,0 +1,102 @@
+"""The tools that people already have load our artifacts, and draw torch's picture with them."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import publisher
+from tests.drawing import (
+    PROMPT,
+    SAME_IN_FP16,
+    SAME_IN_FP32,
+    STEPS,
+    draw,
+    mask,
+    photo,
+    psnr,
+    snippets,
+    torch_pipeline,
+    write_recipe,
+)
+
+pytestmark = pytest.mark.slow
+
+ENVIRONMENT = Path(__file__).parents[2] / ".venv-consumers"
+PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+SIZE = {"width": 88, "height": 72}
+
+
+@pytest.fixture
+def in_their_environment(hub, tmp_path):
+    assert PYTHON.exists(), "`make test-slow` makes the consumers' environment"
+
+    def run(*arguments):
+        environment = os.environ | {"HF_HOME": str(tmp_path / "their-cache")}
+        result = subprocess.run(
+            [PYTHON, *arguments], env=environment, cwd=tmp_path, capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stderr[-2000:]
+
+    return run
+
+
+def publish(source, variants, folder):
+    recipe = write_recipe(folder / "recipe.yaml", source, variants)
+    publisher.publish([recipe], to="hf://acme", check="none")
+    return {tag: publisher.pull(f"acme/tiny:{tag}", output=folder / tag) for tag in variants}
+
+
+@pytest.mark.parametrize("family", ["sd15", "sd21", "sdxl-base"])
+def test_from_a_folder_and_from_the_hub(tiny, family, in_their_environment, tmp_path):
+    folders = publish(tiny(family), {"fp32-cpu": {}, "fp16-cpu": {"precision": "fp16"}}, tmp_path)
+    latents = np.random.default_rng(0).standard_normal((1, 4, 9, 11)).astype(np.float16)
+    for tag, dtype in (("fp32-cpu", np.float32), ("fp16-cpu", np.float16)):
+        np.save(tmp_path / f"{tag}.npy", latents.astype(dtype))
+    consumers = ["optimum", "optimum_bound"] + ["diffusers"] * (family != "sdxl-base")
+    jobs = [
+        {
+            "consumer": consumer,
+            "model": model,
+            "revision": revision,
+            "latents": f"{tag}.npy",
+            "output": f"{tag}-{consumer}-{revision}.png",
+            "prompt": PROMPT,
+            "num_inference_steps": STEPS,
+            **SIZE,
+        }
+        for consumer in consumers
+        for tag, folder in folders.items()
+        for model, revision in ((str(folder), None), ("acme/tiny", tag))
+    ]
+    in_their_environment(Path(__file__).with_name("consume.py"), json.dumps(jobs))
+
+    (expected,) = draw(torch_pipeline(tiny(family)), latents=torch.from_numpy(latents).float(), **SIZE)
+    for job in jobs:
+        least = SAME_IN_FP16 if job["output"].startswith("fp16") else SAME_IN_FP32
+        with Image.open(tmp_path / job["output"]) as picture:
+            assert psnr(picture, expected) > least, job["output"]
+
+
+@pytest.mark.parametrize(
+    ("family", "variant", "size"),
+    [
+        ("sd15", {}, (64, 64)),
+        ("sd15-inpaint", {}, (64, 64)),
+        ("sdxl-base", {"precision": "fp16", "size": "72x88", "batch": 2}, (72, 88)),
+        ("sdxl-refiner", {}, (64, 64)),
+    ],
+)
+def test_the_cards_optimum_snippet(tiny, family, variant, size, in_their_environment, tmp_path):
+    folder = publish(tiny(family), {"v": variant}, tmp_path)["v"]
+    photo().save(tmp_path / "photo.png")
+    mask().save(tmp_path / "mask.png")
+    ((_, code),) = snippets((folder / "README.md").read_text("utf-8"), "With optimum")
+    in_their_environment("-c", code)
+    with Image.open(tmp_path / "picture.png") as picture:
+        assert picture.size == size
