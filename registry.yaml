@@ -11,6 +11,15 @@ recipes:
   - recipes/sdxl-refiner.yaml
   - recipes/sd-vae-ft-mse.yaml
   - recipes/sdxl-vae.yaml
+  - recipes/sd14-pruned.yaml
+  - recipes/sd15-pruned.yaml
+  - recipes/sd15-pruned-ema.yaml
+  - recipes/sd15-pruned-emaonly.yaml
+  - recipes/sd15-inpaint-pruned.yaml
+  - recipes/sd21-pruned.yaml
+  - recipes/sd21-base-pruned.yaml
+  - recipes/sdxl-base-pruned.yaml
+  - recipes/sdxl-refiner-pruned.yaml
 aliases:
   sd14-onnx: {default: fp32-cpu}
   sd15-onnx: {default: fp32-cpu}
@@ -21,3 +30,12 @@ aliases:
   sdxl-refiner-onnx: {default: fp32-cpu}
   sd-vae-ft-mse-onnx: {default: fp32-cpu}
   sdxl-vae-onnx: {default: fp32-cpu}
+  sd14-pruned-onnx: {default: fp32-cpu}
+  sd15-pruned-onnx: {default: fp32-cpu}
+  sd15-pruned-ema-onnx: {default: fp32-cpu}
+  sd15-pruned-emaonly-onnx: {default: fp32-cpu}
+  sd15-inpaint-pruned-onnx: {default: fp32-cpu}
+  sd21-pruned-onnx: {default: fp32-cpu}
+  sd21-base-pruned-onnx: {default: fp32-cpu}
+  sdxl-base-pruned-onnx: {default: fp32-cpu}
+  sdxl-refiner-pruned-onnx: {default: fp32-cpu}
