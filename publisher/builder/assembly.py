@@ -8,21 +8,26 @@ from publisher.artifact.bundle import Bundle
 from publisher.artifact.checksums import digest_of, entry_of
 from publisher.artifact.manifest import Lineage, Manifest
 from publisher.build_key import build_key, tools_for
+from publisher.builder.adoption import AdoptionJob, fitted_variant
 from publisher.builder.component import Job, make_component
 from publisher.builder.layout import component_config, left_out, pipeline_files
 from publisher.builder.specs import components_of, graph_spec
 from publisher.checkpoint import Checkpoint
 from publisher.errors import BuildError, PublisherError
 from publisher.recipe.spec import CheckLevel, Recipe
+from publisher.sources.onnx_pipeline import Export
 from publisher.targets.target import newest
 
 
 def _bundle(
     recipe: Recipe, tag: str, lineage: Lineage, checkpoint: Checkpoint, check: CheckLevel, rebuild: bool
 ) -> Bundle:
-    variant = recipe.variants[tag]
-    job = Job(tag, checkpoint, recipe.shard_size, variant.format == "openvino", check, rebuild)
-    specs = {name: graph_spec(checkpoint, variant, name) for name in components_of(recipe, checkpoint)}
+    variant, names, job_type = recipe.variants[tag], components_of(recipe, checkpoint), Job
+    if isinstance(checkpoint, Export):
+        variant, job_type = fitted_variant(checkpoint, variant, check), AdoptionJob
+        names = [name for name in names if name in checkpoint.graphs]
+    job = job_type(tag, checkpoint, recipe.shard_size, variant.format == "openvino", check, rebuild)
+    specs = {name: graph_spec(checkpoint, variant, name) for name in names}
     components = {name: make_component(job, spec) for name, spec in specs.items()}
 
     small = pipeline_files(checkpoint, components)

@@ -1,5 +1,6 @@
 """One component of one variant: traced, written, checked, and made safe where fp16 is short of range."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from publisher.build_key import BUILD_CODE, GRAPH_CODE, code_hash, tool_versions
 from publisher.builder import memos, store
 from publisher.builder.openvino_ir import IR_FILE, convert
 from publisher.cache import key_of
-from publisher.checkpoint import Checkpoint, Network
+from publisher.checkpoint import Checkpoint, Network, StoredTensor
 from publisher.checks import gate
 from publisher.checks.references import References
 from publisher.errors import CheckError
@@ -37,6 +38,13 @@ class Job:
     as_openvino: bool
     check: CheckLevel
     rebuild: bool
+
+    def plan(self, spec: GraphSpec) -> tuple[Template, Mapping[str, StoredTensor]]:
+        """The graph and the tensors that fill it."""
+        return template_of(spec, fresh=self.rebuild), _network(self, spec).tensors
+
+    def references(self, spec: GraphSpec) -> References:
+        return References(self.checkpoint, spec, template_of(spec), self.check)
 
 
 @dataclass(frozen=True)
@@ -88,7 +96,7 @@ def _key(job: Job, spec: GraphSpec, *more: object) -> str:
 
 
 def _write(job: Job, spec: GraphSpec) -> _Written:
-    template, tensors = template_of(spec, fresh=job.rebuild), _network(job, spec).tensors
+    template, tensors = job.plan(spec)
     label = f"{job.tag}: {spec.component}"
 
     def write(folder: Path) -> dict[str, FileEntry]:
@@ -121,8 +129,7 @@ def _widen(spec: GraphSpec, modules: tuple[str, ...]) -> GraphSpec:
 
 
 def _write_checked(job: Job, spec: GraphSpec) -> tuple[_Written, Verdict]:
-    template = template_of(spec)
-    references = References(job.checkpoint, spec, template, job.check)
+    references = job.references(spec)
     native = gate.runs_natively(TARGETS[spec.target], job.as_openvino)
     key = _key(job, spec, references.key, job.as_openvino, native, import_onnxruntime().__version__)
     known = None if job.rebuild else memos.recall("references", key, Verdict)

@@ -5,7 +5,8 @@ from publisher.checkpoint import Checkpoint, Network
 from publisher.errors import SourceError
 from publisher.families import FAMILIES, NETWORK_OF
 from publisher.recipe.spec import Recipe
-from publisher.sources import changes, configs, detection, folders, layout
+from publisher.sources import changes, configs, detection, folders, layout, onnx_pipeline
+from publisher.sources.archives import unpacked
 from publisher.sources.configs import Blueprint
 from publisher.sources.detection import Prediction
 from publisher.sources.lora import with_loras
@@ -16,21 +17,19 @@ from publisher.sources.single_file import SingleFile
 
 def assemble(recipe: Recipe, lineage: Lineage) -> Checkpoint:
     with reporting_file_errors():
-        place = locate(recipe.source, lineage.source, source_networks(recipe))
+        place = unpacked(locate(recipe.source, lineage.source, source_networks(recipe)))
         if place.is_file():
             return _from_single_file(recipe, lineage, place)
-        refuse_single_file_fields(recipe, place)
+        if recipe.source.ema:
+            raise SourceError(f"{place} is a folder, which has no separate EMA weights. Remove `ema: true`.")
+        if layout.is_pipeline(place) and layout.is_export(place):
+            return _from_export(recipe, lineage, place)
+        if recipe.source.config:
+            raise SourceError(f"{place} is a folder with configs of its own. `config` is for single files.")
         if layout.is_pipeline(place):
             return _from_pipeline(recipe, lineage, place)
         _refuse_pipeline_fields(recipe, place)
-        return Checkpoint({"vae": folders.read_vae(place)}, None, upstream_licences(recipe, place), None)
-
-
-def refuse_single_file_fields(recipe: Recipe, place: Place) -> None:
-    if recipe.source.ema:
-        raise SourceError(f"{place} is a folder, which has no separate EMA weights. Remove `ema: true`.")
-    if recipe.source.config:
-        raise SourceError(f"{place} is a folder with configs of its own. `config` is for single files.")
+        return Checkpoint({"vae": folders.read_vae(place)}, None, _upstream_licences(recipe, place), None)
 
 
 def _refuse_pipeline_fields(recipe: Recipe, place: Place) -> None:
@@ -49,25 +48,40 @@ def _require_components(recipe: Recipe, place: Place, networks: list[str]) -> No
         )
 
 
-def upstream_licences(recipe: Recipe, place: Place) -> dict[str, bytes]:
+def _upstream_licences(recipe: Recipe, place: Place) -> dict[str, bytes]:
     """A licence that merely lies beside a local file may be another model's."""
     root = Place(place.store) if recipe.source.repo else None
     return (configs.licences(root) if root else {}) | ({} if place.is_file() else configs.licences(place))
 
 
-def scheduler_prediction(scheduler: configs.Config) -> Prediction | None:
-    stated = scheduler.get("prediction_type")
-    return Prediction(str(stated), f"its {configs.SCHEDULER_FILE} says so") if stated else None
+def _complete(recipe: Recipe, blueprint: Blueprint, folder: Place) -> str:
+    """Add a pipeline folder's licence and the recipe's scheduler, and give its family."""
+    blueprint.files |= _upstream_licences(recipe, folder)
+    kind = blueprint.scheduler.get("prediction_type")
+    stated = Prediction(str(kind), f"its {configs.SCHEDULER_FILE} says so") if kind else None
+    blueprint.set_scheduler(changes.scheduler_for(recipe, blueprint.scheduler, stated, zero_snr=False))
+    _require_components(recipe, folder, list(blueprint.configs))
+    official = (family.name for family in FAMILIES.values() if family.repo == recipe.source.repo)
+    return _family(recipe.source.family or next(official, None), blueprint, folder)
+
+
+def _from_export(recipe: Recipe, lineage: Lineage, folder: Place) -> Checkpoint:
+    fields = {"vae": recipe.vae, "loras": recipe.loras, "clip_skip": recipe.clip_skip, "samples": recipe.samples}
+    if given := [name for name, value in fields.items() if value]:
+        raise SourceError(
+            f"{folder} is an ONNX pipeline, and `{given[0]}` needs the checkpoint that it was made from."
+        )
+    source = recipe.source
+    config_folder = locate_config(source.config, lineage.config) if source.config else None
+    blueprint = onnx_pipeline.read_blueprint(folder, source.family, config_folder)
+    family = _complete(recipe, blueprint, folder)
+    networks, graphs = onnx_pipeline.read_graphs(recipe, folder, blueprint.configs)
+    return onnx_pipeline.Export(networks, blueprint.index, blueprint.files, family, graphs)
 
 
 def _from_pipeline(recipe: Recipe, lineage: Lineage, folder: Place) -> Checkpoint:
     blueprint = configs.read_blueprint(folder, safety_checker="safety_checker" in source_networks(recipe))
-    blueprint.files |= upstream_licences(recipe, folder)
-    stated = scheduler_prediction(blueprint.scheduler)
-    blueprint.scheduler = changes.scheduler_for(recipe, blueprint.scheduler, stated, zero_snr=False)
-    _require_components(recipe, folder, list(blueprint.configs))
-    official = (family.name for family in FAMILIES.values() if family.repo == recipe.source.repo)
-    family = _family(recipe.source.family or next(official, None), blueprint, folder)
+    family = _complete(recipe, blueprint, folder)
     networks = {
         name: folders.read_network(folder / name, name, blueprint.index[name][1], config)
         for name, config in blueprint.configs.items()
@@ -79,7 +93,7 @@ def _from_pipeline(recipe: Recipe, lineage: Lineage, folder: Place) -> Checkpoin
 def _from_single_file(recipe: Recipe, lineage: Lineage, place: Place) -> Checkpoint:
     source, file = recipe.source, SingleFile(place)
     config_folder = locate_config(source.config, lineage.config) if source.config else None
-    licences = upstream_licences(recipe, place)
+    licences = _upstream_licences(recipe, place)
     if not file.unet:
         _refuse_pipeline_fields(recipe, place)
         vae = file.vae_network(detection.lone_vae_config(file, source, config_folder))
@@ -87,7 +101,7 @@ def _from_single_file(recipe: Recipe, lineage: Lineage, place: Place) -> Checkpo
     blueprint, family = detection.blueprint_for(file, source, config_folder)
     blueprint.files |= licences
     stated, zero_snr = detection.stated_prediction(file), "ztsnr" in file.tensors
-    blueprint.scheduler = changes.scheduler_for(recipe, blueprint.scheduler, stated, zero_snr=zero_snr)
+    blueprint.set_scheduler(changes.scheduler_for(recipe, blueprint.scheduler, stated, zero_snr=zero_snr))
     _require_components(recipe, place, list(blueprint.configs))
     family = _family(family or lineage.family, blueprint, config_folder or place)
     networks = file.networks(blueprint, source_networks(recipe), ema=source.ema)
@@ -114,6 +128,4 @@ def _changed(
         networks = with_loras(networks, loras, blueprint.configs)
     if recipe.clip_skip:
         networks = changes.with_clip_skip(networks, recipe.clip_skip, family)
-    index = blueprint.index | {"scheduler": ["diffusers", blueprint.scheduler["_class_name"]]}
-    files = blueprint.files | {configs.SCHEDULER_FILE: configs.encode(blueprint.scheduler)}
-    return Checkpoint(networks, index, files, family)
+    return Checkpoint(networks, blueprint.index, blueprint.files, family)

@@ -49,6 +49,11 @@ class Blueprint:
     scheduler: Config
     files: dict[str, bytes]
 
+    def set_scheduler(self, config: Config) -> None:
+        self.scheduler = config
+        self.index["scheduler"] = ["diffusers", config["_class_name"]]
+        self.files[SCHEDULER_FILE] = encode(config)
+
 
 def without_local_traces(value: Any) -> Any:
     if isinstance(value, dict):
@@ -95,13 +100,17 @@ def read_index(folder: Place) -> Config:
     }
 
 
-def read_blueprint(folder: Place, *, safety_checker: bool) -> Blueprint:
-    index = read_index(folder)
+def require_supported(folder: Place, index: Config) -> None:
     if not _PIPELINE.fullmatch(str(index.get("_class_name"))) or not class_in(index, "unet"):
         raise SourceError(
             f"{folder} is a {index.get('_class_name', 'pipeline of no named class')}. Supported are the "
             "text-to-image, image-to-image and inpainting pipelines of Stable Diffusion 1, 2 and XL."
         )
+
+
+def read_blueprint(folder: Place, *, safety_checker: bool) -> Blueprint:
+    index = read_index(folder)
+    require_supported(folder, index)
     configs = {}
     for name in layout.NETWORKS:
         class_name = class_in(index, name)

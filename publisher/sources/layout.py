@@ -76,6 +76,26 @@ def weight_files(folder: Place) -> list[Place]:
     return sets[best][: shards or 1]
 
 
+def graph_file(folder: Place) -> Place | None:
+    graphs = [file for file in folder.children() if file.path.suffix == ".onnx" and file.is_file()]
+    usual = folder / "model.onnx"
+    if len(graphs) > 1 and usual not in graphs:
+        raise SourceError(f"{folder} holds several graphs. Name the one to use model.onnx.")
+    return usual if usual in graphs else next(iter(graphs), None)
+
+
+def is_export(pipeline: Place) -> bool:
+    """Some repositories hold ONNX graphs beside the torch weights, which are the better source."""
+    return not weight_files(pipeline / "unet") and any(graph_file(pipeline / name) for name in NETWORK_OF)
+
+
+def files_below(folder: Place, depth: int = 3) -> list[Place]:
+    files = []
+    for child in folder.children() if depth else ():
+        files += [child] if child.is_file() else files_below(child, depth - 1)
+    return files
+
+
 def licence_files(folder: Place) -> list[Place]:
     return [file for file in folder.children() if _LICENCE.fullmatch(file.path.name) and file.is_file()]
 
@@ -104,4 +124,6 @@ def files_used(place: Place, networks: Collection[str]) -> list[Place]:
     for name in (*NETWORKS, *CARRIED):
         files += [file for file in (place / name).children() if file.path.suffix in (".json", ".txt")]
         files += weight_files(place / name) if name in networks else []
+    for component, network in NETWORK_OF.items() if is_export(place) else ():
+        files += files_below(place / component) if network in networks else [place / component / CONFIG]
     return [file for file in files if file.is_file()]

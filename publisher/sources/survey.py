@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from publisher.recipe.spec import Source
-from publisher.sources import configs, detection, folders, layout
+from publisher.sources import configs, detection, folders, layout, onnx_pipeline
+from publisher.sources.archives import unpacked
 from publisher.sources.known import FAMILY_BY_SHA256
 from publisher.sources.pinning import locate, pin_location
 from publisher.sources.places import Place, local_place, reporting_file_errors
@@ -36,24 +37,27 @@ def survey(source: Source) -> Survey:
             source = source.model_copy(
                 update={"revision": origin.revision, "file": str(place.path) if place.path.parts else None}
             )
-        if not place.is_file():
-            return Survey(source, _family_of_folder(place), stated_license)
-        if source.repo:
+        if source.repo and place.is_file():
             source = source.model_copy(update={"sha256": place.sha256()})
-        if source.repo and (official := FAMILY_BY_SHA256.get(place.sha256())):
-            return Survey(source.model_copy(update={"family": official}), official, stated_license)
-        return _survey_file(SingleFile(place), source, stated_license)
+            if official := FAMILY_BY_SHA256.get(place.sha256()):
+                return Survey(source.model_copy(update={"family": official}), official, stated_license)
+        place = unpacked(place)
+        config_folder = local_place(source.config) if source.config else None
+        if place.is_file():
+            return _survey_file(SingleFile(place), source, config_folder, stated_license)
+        return Survey(source, _family_of_folder(place, source, config_folder), stated_license)
 
 
-def _family_of_folder(folder: Place) -> str | None:
+def _family_of_folder(folder: Place, source: Source, config_folder: Place | None) -> str | None:
     if not layout.is_pipeline(folder):
         folders.read_vae_config(folder)
         return None
+    if layout.is_export(folder):
+        return configs.family_of(onnx_pipeline.read_blueprint(folder, source.family, config_folder))
     return configs.family_of(configs.read_blueprint(folder, safety_checker=False))
 
 
-def _survey_file(file: SingleFile, source: Source, stated_license: str | None) -> Survey:
-    config_folder = local_place(source.config) if source.config else None
+def _survey_file(file: SingleFile, source: Source, config_folder: Place | None, stated_license: str | None) -> Survey:
     if not file.unet:
         if not source.family:
             detection.lone_vae_config(file, source, config_folder)

@@ -121,7 +121,7 @@ class Extent:
                     with zipfile.ZipFile(handle) as archive, archive.open(self.member) as member:
                         member.seek(self.offset)
                         count = member.readinto(buffer)  # type: ignore[attr-defined]
-                except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+                except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
                     raise self.file.damaged(str(error)) from None
         if count != len(buffer):
             raise self.file.truncated()

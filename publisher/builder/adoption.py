@@ -1,0 +1,191 @@
+"""Building from an existing ONNX pipeline: its graphs are the templates, and the checks' reference."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cache
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
+
+from publisher import events
+from publisher.builder import adoption_signature as signature
+from publisher.builder.adoption_graph import Adopted, adopt
+from publisher.builder.adoption_halving import halve
+from publisher.builder.adoption_references import OriginalReferences
+from publisher.builder.component import Job
+from publisher.checkpoint import StoredTensor
+from publisher.checks.outline import read_outline
+from publisher.checks.references import References
+from publisher.errors import BuildError, SourceError
+from publisher.families import NETWORK_OF
+from publisher.graph.emitter import FP16, FP32, MICROSOFT, port_of, scope_of
+from publisher.graph.expansions import features_of
+from publisher.recipe.spec import CheckLevel, Variant
+from publisher.sources.changes import DEFAULT_SCALING_FACTOR
+from publisher.sources.onnx_pipeline import Export
+from publisher.targets import TARGETS
+from publisher.template import GraphSpec, Template, Weight
+
+_OLDEST_OPSET = 13
+_FROM_CHECKPOINT = "Build from the checkpoint that it was made from."
+_REPACKED = "Repacked from an existing ONNX graph, which is the reference of its checks."
+
+
+def _is_half(graph: onnx.GraphProto) -> bool:
+    return any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in graph.initializer)
+
+
+def fitted_variant(export: Export, variant: Variant, check: CheckLevel) -> Variant:
+    """The variant as it will really be: an export keeps its opset and its shapes."""
+    target, precisions, size, opsets = TARGETS[variant.target], dict(variant.precisions), None, set()
+    for component, graph in export.graphs.items():
+        model = read_outline(graph.model)
+        opset = max((entry.version for entry in model.opset_import if not entry.domain), default=0)
+        asked = variant.opset != target.default_opset and variant.opset != opset
+        if asked or not _OLDEST_OPSET <= opset <= target.opsets[-1]:
+            wanted = variant.opset if asked else f"{_OLDEST_OPSET} to {target.opsets[-1]}"
+            raise BuildError(f"{graph.label} has opset {opset}, and this variant needs {wanted}. {_FROM_CHECKPOINT}")
+        opsets.add(opset)
+        precision, is_half = precisions.get(component, variant.precision), _is_half(model.graph)
+        if precision == "int8" or (precision == "fp32" and is_half):
+            stored = "fp16" if is_half else "fp32"
+            raise BuildError(
+                f"{graph.label} is {stored} and cannot become {precision}. Ask for fp16. {_FROM_CHECKPOINT}"
+            )
+        if check == "none" and precision == "fp16" and NETWORK_OF[component] == "vae" and not is_half:
+            events.notice(f"{component} stays in fp32, because only a check can show that it fits fp16.")
+            precisions[component] = "fp32"
+        for value in model.graph.input:
+            sides = [side.dim_value for side in value.type.tensor_type.shape.dim[2:]]
+            if value.name.endswith("sample") and len(sides) == 2 and all(sides):
+                scale = 1 if component == "vae_encoder" else 8
+                size = (sides[1] * scale, sides[0] * scale)
+    if variant.batch or variant.size not in (None, size):
+        raise BuildError(f"An ONNX pipeline keeps its shapes, so `size` and `batch` do not apply. {_FROM_CHECKPOINT}")
+    return variant.model_copy(update={"opset": max(opsets), "size": size, "precisions": precisions})
+
+
+@dataclass(frozen=True)
+class AdoptionJob(Job):
+    checkpoint: Export
+    _made: dict[str, tuple[Template, Mapping[str, StoredTensor]]] = field(default_factory=dict)
+
+    def plan(self, spec: GraphSpec) -> tuple[Template, Mapping[str, StoredTensor]]:
+        key = spec.model_dump_json()
+        if key not in self._made:
+            with events.step(f"Reading {spec.component}"):
+                self._made[key] = _plan(self.checkpoint, spec)
+        return self._made[key]
+
+    def references(self, spec: GraphSpec) -> References:
+        return OriginalReferences(self.checkpoint, spec, self.plan(spec)[0], self.check)
+
+
+def _plan(export: Export, spec: GraphSpec) -> tuple[Template, Mapping[str, StoredTensor]]:
+    source = export.graphs[spec.component]
+    adopted = adopt(source)
+    model, graph, safeguards = adopted.model, adopted.model.graph, [_REPACKED]
+    inputs = signature.inputs_of(graph, spec.component, source.label)
+    config = _config(graph, spec)
+    _fix_widths(inputs, _widths(export, spec, config), source.label)
+    if spec.component == "vae_encoder":
+        signature.output_mean(graph, config.get("latent_channels", 4), source.label)
+    if "timestep" in inputs and not len(inputs["timestep"].shape or ()):
+        signature.lift_timestep(graph, inputs["timestep"])
+    if "input_ids" in inputs and inputs["input_ids"].dtype != ir.DataType.INT32:
+        signature.retype_input(graph, inputs["input_ids"], ir.DataType.INT32)
+    RemoveUnusedNodesPass()(model)
+    if spec.precision == "fp16" and not any(value.dtype == FP16 for value in graph.initializers.values()):
+        safeguards += _convert(adopted, spec, source.label)
+    signature.set_float_ports(graph, FP16 if spec.io_precision == "fp16" else FP32)
+    for finish in (RemoveUnusedNodesPass, RemoveUnusedOpsetsPass, NameFixPass):
+        finish()(model)
+
+    tensors = {name: tensor for name, tensor in adopted.tensors.items() if name in graph.initializers}
+    opset, target = model.opset_imports[""], TARGETS[spec.target]
+    model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+    fused = [node for node in graph if node.domain == MICROSOFT]
+    features = set().union(*map(features_of, fused)) & set(target.fused)
+    template = Template(
+        model=ir.to_proto(model).SerializeToString(deterministic=True),
+        weights={name: Weight.stored(name, tensor.shape) for name, tensor in tensors.items()},
+        config=config,
+        inputs=tuple(map(port_of, graph.inputs)),
+        outputs=tuple(map(port_of, graph.outputs)),
+        fused=dict(sorted(Counter(node.op_type for node in fused).items())),
+        minimum_onnxruntime=target.minimum_onnxruntime(opset, features),
+        safeguards=tuple(safeguards),
+    )
+    return template, tensors
+
+
+def _config(graph: ir.Graph, spec: GraphSpec) -> dict[str, Any]:
+    if NETWORK_OF[spec.component] == "vae":
+        return {"scaling_factor": DEFAULT_SCALING_FACTOR, "force_upcast": False} | spec.config
+    if spec.component != "unet":
+        return spec.config
+    # A borrowed config does not know whether the UNet inpaints; its first convolution does.
+    kernels = (node.inputs[1] for node in graph if node.op_type == "Conv")
+    shape = next((kernel.shape for kernel in kernels if kernel is not None), None)
+    return {"in_channels": 4} | spec.config | ({"in_channels": shape[1]} if shape else {})
+
+
+def _widths(export: Export, spec: GraphSpec, config: dict[str, Any]) -> dict[str, dict[int, Any]]:
+    """By input and axis, the sizes that the configs fix. Old exporters declared even these as dynamic."""
+    if spec.component == "safety_checker":
+        preprocessor = json.loads(export.files.get("feature_extractor/preprocessor_config.json", b"{}"))
+        crop = preprocessor.get("crop_size", 224)
+        side = crop.get("height") if isinstance(crop, dict) else crop
+        return {"clip_input": {1: 3, 2: side, 3: side}}
+    if spec.component != "unet":
+        return {}
+    time_width = (config.get("projection_class_embeddings_input_dim") or 0) - spec.pooled_width
+    return {
+        "sample": {1: config["in_channels"]},
+        "encoder_hidden_states": {2: config.get("cross_attention_dim")},
+        "text_embeds": {1: spec.pooled_width},
+        "time_ids": {1: time_width // (config.get("addition_time_embed_dim") or 1)},
+        "timestep_cond": {1: config.get("time_cond_proj_dim")},
+    }
+
+
+def _fix_widths(inputs: dict[str, ir.Value], widths: dict[str, dict[int, Any]], label: str) -> None:
+    for name in inputs.keys() & widths.keys():
+        sizes = list(inputs[name].shape or ())
+        for axis, width in widths[name].items():
+            declared = sizes[axis] if axis < len(sizes) else 0
+            if not isinstance(width, int) or (isinstance(declared, int) and declared != width):
+                raise SourceError(
+                    f"{label} takes {name} of shape {inputs[name].shape}, where its config says {width} for "
+                    f"axis {axis}. Set `family`, or name a diffusers folder that describes it in `config`."
+                )
+            sizes[axis] = width
+        inputs[name].shape = ir.Shape(sizes)
+
+
+def _convert(adopted: Adopted, spec: GraphSpec, label: str) -> list[str]:
+    graph = adopted.model.graph
+    if untyped := next((node for node in graph if any(v.type is None and v.uses() for v in node.outputs)), None):
+        raise BuildError(
+            f"{label} cannot be converted to fp16, because the result of its {untyped.op_type} has no known "
+            f"type. {_FROM_CHECKPOINT}"
+        )
+
+    def matches(module: str, pattern: str) -> bool:
+        return fnmatchcase(module, pattern) or fnmatchcase(module, f"{pattern}.*")
+
+    modules = {scope_of(node) for node in graph}
+    for pattern in spec.keep_fp32:
+        if not any(matches(module, pattern) for module in modules):
+            raise BuildError(f"keep_fp32: the nodes of {label} name no module {pattern!r}.")
+    upcast = bool(spec.config.get("upcast_attention"))
+    # A text encoder adds a causal mask that is far outside fp16.
+    wide_scores = upcast or spec.component.startswith("text_encoder")
+    is_kept = cache(lambda module: any(matches(module, pattern) for pattern in spec.keep_fp32))
+    halve(adopted, is_kept, wide_scores=wide_scores)
+    return ["Attention scores are computed in fp32, as the source's upcast_attention asks."] if upcast else []

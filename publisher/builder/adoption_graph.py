@@ -1,0 +1,157 @@
+"""Someone else's ONNX graph, read without its weights and cleared of what its exporter left in it."""
+
+import math
+import mmap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+from onnx_ir.passes import common as passes
+
+from publisher.artifact.external_data import fields
+from publisher.checkpoint import StoredTensor
+from publisher.checks.outline import read_outline
+from publisher.errors import SourceError
+from publisher.sources.onnx_pipeline import ExportedGraph
+from publisher.template import WEIGHTS_FILE
+
+_GRAPH, _INITIALIZER = 7, 5
+# Smaller tensors may be shapes and axes, which a runtime needs inside the graph.
+_LARGEST_EMBEDDED = 1024
+# Up to this size a tensor may be an attention mask, whose infinities are no damage.
+_LARGEST_MASK = 2**16
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Adopted:
+    """Initializers named in `tensors` are placeholders; the rest hold their values."""
+
+    model: ir.Model
+    tensors: dict[str, StoredTensor]
+
+
+def placeholder(name: str, dtype: ir.DataType, shape: tuple[int, ...]) -> ir.ExternalTensor:
+    length = math.prod(shape) * int(dtype.itemsize)
+    return ir.ExternalTensor(WEIGHTS_FILE, 0, length, dtype, shape=ir.Shape(shape), name=name)
+
+
+@contextmanager
+def _invalid(label: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, DecodeError, RuntimeError, onnx.shape_inference.InferenceError) as error:
+        raise SourceError(f"{label} is not a valid ONNX model: {error.__cause__ or error}") from error
+
+
+def _read(path: Path, offset: int, size: int) -> Array:
+    return np.fromfile(path, np.uint8, size, offset=offset)
+
+
+def _read_embedded(graph: ExportedGraph, start: int, end: int) -> Array:
+    with _invalid(graph.label):
+        proto = onnx.TensorProto.FromString(_read(graph.model, start, end - start).data)  # type: ignore[arg-type]
+        return onnx.numpy_helper.to_array(proto)
+
+
+def _external_reader(graph: ExportedGraph, tensor: ir.ExternalTensor) -> Callable[[], Array]:
+    path, offset = graph.data[str(tensor.location)], tensor.offset or 0
+    dtype, shape, size = tensor.dtype.numpy(), tensor.shape.numpy(), tensor.nbytes
+    if offset < 0 or offset + size > path.stat().st_size:
+        raise SourceError(
+            f"The weights of {graph.label} are truncated: {tensor.name} ends at byte {offset + size:,}, and its "
+            f"file has {path.stat().st_size:,}. Download or copy it again."
+        )
+    return lambda: _read(path, offset, size).view(dtype).reshape(shape)
+
+
+def _embedded_readers(graph: ExportedGraph, proto: onnx.ModelProto) -> dict[str, Callable[[], Array]]:
+    with graph.model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        spans = [
+            (start, end)
+            for outer, first, last in fields(data, 0, len(data))
+            if outer == _GRAPH
+            for inner, start, end in fields(data, first, last)
+            if inner == _INITIALIZER
+        ]
+    pairs = zip(proto.graph.initializer, spans, strict=True)
+    return {tensor.name: partial(_read_embedded, graph, *span) for tensor, span in pairs}
+
+
+def _detach_weights(graph: ExportedGraph, model: ir.Model, embedded: dict[str, Callable[[], Array]]) -> Adopted:
+    for node in model.graph.all_nodes():
+        for name, attribute in node.attributes.items():
+            if attribute.type == ir.AttributeType.TENSOR and isinstance(attribute.value, ir.ExternalTensor):
+                node.attributes[name] = ir.AttrTensor(name, ir.tensor(_external_reader(graph, attribute.value)()))
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    passes.LiftSubgraphInitializersToMainGraphPass()(model)
+    tensors = {}
+    for name, value in model.graph.initializers.items():
+        tensor = value.const_value
+        assert tensor is not None
+        is_external = isinstance(tensor, ir.ExternalTensor)
+        read = _external_reader(graph, tensor) if is_external else embedded.get(name, tensor.numpy)  # type: ignore[arg-type]
+        if tensor.nbytes <= _LARGEST_EMBEDDED or (tensor.nbytes <= _LARGEST_MASK and np.isinf(read()).any()):
+            value.const_value = ir.tensor(read(), name=name)
+        else:
+            tensors[name] = StoredTensor(tensor.shape.numpy(), read)
+            value.const_value = placeholder(name, tensor.dtype, tensors[name].shape)
+    return Adopted(model, tensors)
+
+
+def _values(graph: ir.Graph) -> Iterator[ir.Value]:
+    yield from (*graph.inputs, *graph.initializers.values())
+    for node in graph.all_nodes():
+        yield from node.outputs
+
+
+def _clear_notes(model: ir.Model) -> None:
+    """Exporters record stack traces, which hold local paths."""
+    passes.ClearMetadataAndDocStringPass()(model)
+    for holder in (model, *_values(model.graph)):
+        holder.doc_string = None
+        holder.metadata_props.clear()
+    model.graph.name = "main"
+
+
+def _name_by_module(graph: ir.Graph) -> None:
+    """`/mid_block/resnets.0/conv1/Conv` becomes `mid_block.resnets.0.conv1/Conv`, as in our own graphs.
+
+    A node from an exporter that names no modules counts as a module of its own.
+    """
+    for number, node in enumerate(graph.all_nodes()):
+        scope = (node.name or "").strip("/").rpartition("/")[0].replace("/", ".")
+        node.name = f"{scope or f'{node.op_type}_{number}'}/{node.op_type}_{number}"
+
+
+def _infer_types(model: ir.Model) -> None:
+    """Types only: inferred shapes would be invented names that a runtime may take as promises."""
+    inferred = onnx.shape_inference.infer_shapes(ir.to_proto(model))
+    types = {info.name: info.type.tensor_type.elem_type for info in inferred.graph.value_info}
+    for value in _values(model.graph):
+        if value.type is None and (element := types.get(value.name or "")):
+            value.dtype = ir.DataType(element)
+
+
+def adopt(graph: ExportedGraph) -> Adopted:
+    proto = read_outline(graph.model)
+    with _invalid(graph.label):
+        model = ir.serde.deserialize_model(proto)
+        passes.RemoveInitializersFromInputsPass()(model)
+        if model.functions:
+            passes.InlinePass()(model)
+        model.graph.sort()
+        adopted = _detach_weights(graph, model, _embedded_readers(graph, proto))
+        _clear_notes(model)
+        _name_by_module(model.graph)
+        _infer_types(model)
+    return adopted

@@ -1,0 +1,116 @@
+"""A pipeline that has been exported to ONNX already: its graphs, their data and its configs."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from publisher.artifact.external_data import external_locations
+from publisher.cache import key_of
+from publisher.checkpoint import Checkpoint, Network
+from publisher.errors import SourceError
+from publisher.families import NETWORK_OF, ComponentName
+from publisher.recipe.spec import Recipe
+from publisher.sources import configs, layout
+from publisher.sources.configs import ABSENT, Blueprint, Config
+from publisher.sources.pinning import family_place
+from publisher.sources.places import Place
+
+
+@dataclass(frozen=True)
+class ExportedGraph:
+    """`data` has the file for each location of external data that the graph names."""
+
+    label: str
+    model: Path
+    data: dict[str, Path]
+
+
+@dataclass(frozen=True)
+class Export(Checkpoint):
+    """Its networks have configs and fingerprints; their tensors are in `graphs`."""
+
+    graphs: dict[ComponentName, ExportedGraph]
+
+
+def read_blueprint(folder: Place, family: str | None, config_folder: Place | None) -> Blueprint:
+    """diffusers' own exports have no component configs, so those come from elsewhere, as for a single file."""
+    index = configs.read_index(folder)
+    index["_class_name"] = str(index.get("_class_name")).removeprefix("ORT").replace("Onnx", "")
+    configs.require_supported(folder, index)
+    blueprint = Blueprint(index, {}, configs.read_scheduler(folder, index), configs.carried_files(folder, index))
+    for component, network in NETWORK_OF.items():
+        if not layout.graph_file(folder / component):
+            # optimum lists the safety checker and exports none, and the card should say that it is gone.
+            if network != "safety_checker" and network in index and network not in blueprint.configs:
+                index[network] = ABSENT
+            continue
+        index[network] = ["diffusers", configs.CLASSES[network][0]]
+        own = folder / component / layout.CONFIG
+        if own.is_file():
+            config = configs.read_config(own)
+        elif network == "safety_checker":
+            config = {"model_type": "clip"}
+        else:
+            described = config_folder or family_place(family or _likely_family(blueprint))
+            config = configs.read_config(described / network / layout.CONFIG)
+        blueprint.configs[network] = config
+    for half in ("vae_encoder", "vae_decoder"):
+        index.pop(half, None)
+    if "unet" not in blueprint.configs:
+        raise SourceError(f"{folder} is an ONNX pipeline that lacks unet/model.onnx.")
+    return blueprint
+
+
+def _likely_family(blueprint: Blueprint) -> str:
+    """From the small files. The build holds the UNet's graph against the config that this leads to."""
+    if configs.class_in(blueprint.index, "tokenizer_2"):
+        return "sdxl-base" if configs.class_in(blueprint.index, "tokenizer") else "sdxl-refiner"
+    padding = json.loads(blueprint.files.get("tokenizer/special_tokens_map.json", b"{}")).get("pad_token")
+    if "!" in (padding, isinstance(padding, dict) and padding.get("content")):
+        return "sd21" if blueprint.scheduler.get("prediction_type") == "v_prediction" else "sd21-base"
+    return "sd15-inpaint" if "Inpaint" in blueprint.index["_class_name"] else "sd15"
+
+
+def read_graphs(
+    recipe: Recipe, folder: Place, network_configs: dict[str, Config]
+) -> tuple[dict[str, Network], dict[ComponentName, ExportedGraph]]:
+    graphs: dict[ComponentName, ExportedGraph] = {}
+    fingerprints: dict[str, list[str]] = {}
+    for component in recipe.components or NETWORK_OF:
+        model = layout.graph_file(folder / component)
+        if model is None and recipe.components:
+            raise SourceError(f"{folder} has no {component}. Remove it from `components`.")
+        if model and NETWORK_OF[component] in layout.networks_wanted(recipe):
+            data = _data_files(model)
+            graphs[component] = ExportedGraph(
+                str(model), model.fetch(), {location: file.fetch() for location, file in data.items()}
+            )
+            files = (model, *data.values())
+            fingerprints.setdefault(NETWORK_OF[component], []).extend(file.fingerprint() for file in files)
+    networks = {
+        name: Network(configs.CLASSES[name][0], network_configs[name], {}, key_of(hashes))
+        for name, hashes in fingerprints.items()
+    }
+    return networks, graphs
+
+
+def _data_files(model: Place) -> dict[str, Place]:
+    """Only ever files of the graph's own folder, wherever its locations point."""
+    try:
+        locations = sorted(external_locations(model.fetch()))
+    except ValueError:
+        raise SourceError(
+            f"{model} is not a whole ONNX model. If it was downloaded, or is a Git LFS pointer, fetch it again."
+        ) from None
+    folder = model.parent
+    present = {file.path.relative_to(folder.path): file for file in layout.files_below(folder)}
+    spare = [file for path, file in present.items() if path.suffix not in (".onnx", ".json", ".md", ".txt")]
+    found = {}
+    for location in locations:
+        # Exporters have written absolute paths and backslashes, and people rename a lone data file.
+        path = PurePosixPath(location.replace("\\", "/"))
+        renamed = spare[0] if len(locations) == len(spare) == 1 else None
+        if not (file := present.get(path) or present.get(PurePosixPath(path.name)) or renamed):
+            raise SourceError(f"{model} keeps weights in {path.name}, which is missing from its folder.")
+        found[location] = file
+    return found
