@@ -11,7 +11,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check
 COMPILE = $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate \
 	--custom-compile-command "make lock" $(UPGRADE)
 
-.PHONY: demo test test-slow lint install lock schemas
+.PHONY: demo test test-slow lint install lock docs
 
 # Publishes SDXL's VAE (a 335 MB download) to ./registry. It needs no account.
 demo: .venv/has-build
@@ -38,7 +38,8 @@ lock: .venv/pyvenv.cfg
 	$(COMPILE) pyproject.toml --all-extras --output-file requirements.lock
 	$(COMPILE) tests/consumers/requirements.in --output-file tests/consumers/requirements.lock
 
-schemas: .venv/has-dev
+docs: .venv/has-dev
+	$(BIN)/python docs/write_cli_reference.py > docs/cli.md
 	$(BIN)/publisher schema recipe > docs/recipe.schema.json
 	$(BIN)/publisher schema registry > docs/registry.schema.json
 

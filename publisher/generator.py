@@ -14,6 +14,7 @@ from publisher.artifact.tasks import PIPELINE_INFIXES, Task, is_xl, own_task, ta
 from publisher.artifact.verification import refuse, verify_folder
 from publisher.errors import PublisherError, require_extra
 from publisher.puller import pull
+from publisher.puller.choice import obstacle_to
 from publisher.recipe.vocabulary import scheduler_class
 
 if TYPE_CHECKING:
@@ -57,7 +58,8 @@ def open_model(
     namespace = "" if is_folder else "".join(whole.removeprefix(_HUB).rpartition("/")[:2])
     reference = f"{namespace}{manifest.name}:{manifest.tag}@{manifest.digest}"
     model = Model(folder.resolve(), manifest, held_components(folder, manifest), reference, device)
-    model.require_runnable()
+    if cause := (model.device_obstacle() if device else obstacle_to(manifest)):
+        raise PublisherError(f"{manifest.name}:{manifest.tag} cannot run on this machine. {cause}")
     if is_folder:
         # A damaged weight loads in silence. A file that someone put beside the artifact's does no harm.
         refuse(folder, (found for found in verify_folder(folder).differences if found.kind != "extra"))

@@ -126,11 +126,11 @@ class WrittenRecipe(Written):
     matrix: Several[Matrix] = Field([], max_length=50)
 
     def _variants(self) -> Iterator[tuple[Place, str, spec.Variant]]:
+        for tag, written in (self.variants or {}).items():
+            yield ("variants", tag), tag, written.resolve()
         for index, matrix in enumerate(self.matrix):
             for tag, variant in matrix.expand():
                 yield ("matrix", index), tag, variant
-        for tag, written in (self.variants or {}).items():
-            yield ("variants", tag), tag, written.resolve()
         if not self.matrix and not self.variants:
             yield (), "fp32-cpu", spec.Variant()
 
@@ -142,7 +142,7 @@ class WrittenRecipe(Written):
         seen: set[str] = set()
         for place, tag, _ in self._variants():
             if tag.lower() in seen:
-                yield place, f"the tag {tag} is taken by an earlier variant or a matrix."
+                yield place, f"the tag {tag} is taken by another variant."
             seen.add(tag.lower())
         if not seen:
             yield ("matrix",), "excludes every combination."

@@ -6,10 +6,9 @@ from pathlib import Path
 
 from publisher import events
 from publisher.artifact.manifest import Manifest
-from publisher.errors import PublisherError
 from publisher.runtime.components import Component
 from publisher.runtime.graphs import Graph, OpenVinoGraph, import_openvino, open_onnx_graph
-from publisher.runtime.sessions import ProviderError, obstacle
+from publisher.runtime.sessions import obstacle
 from publisher.targets import TARGETS
 
 
@@ -35,13 +34,17 @@ class Model:
     def _target(self) -> str:
         return (self.device or self.manifest.variant.target).lower()
 
-    def require_runnable(self) -> None:
+    def device_obstacle(self) -> str | None:
+        """Why `device` cannot be used, or None."""
         if self.is_ir:
-            import_openvino()
-        elif self._target not in TARGETS:
-            raise PublisherError(f"There is no target {self._target}. Choose from: {', '.join(TARGETS)}.")
-        elif cause := obstacle(TARGETS[self._target]):
-            raise ProviderError(f"{self.manifest.name}:{self.manifest.tag} cannot run here. {cause}")
+            devices = import_openvino().Core().available_devices
+            known = any(name.startswith(self._target.upper()) for name in (*devices, "AUTO"))
+            return (
+                None if known else f"OpenVINO has no device {self.device}. Choose from: {', '.join(devices)}."
+            )
+        if self._target not in TARGETS:
+            return f"There is no target {self.device}. Choose from: {', '.join(TARGETS)}."
+        return obstacle(TARGETS[self._target])
 
     def components(self, traces: Path | None = None) -> dict[str, Component]:
         """Each opens its graph on first use. With `traces`, a folder, the graphs time their operators."""

@@ -42,7 +42,7 @@ def test_the_catalogue_gives_each_model_a_default():
 @pytest.mark.parametrize("kind", ["recipe", "registry"])
 def test_the_committed_schema_is_current(kind):
     printed = json.loads(CliRunner().invoke(main, ["schema", kind]).stdout)
-    assert printed == committed_schema(kind), "run `make schemas`"
+    assert printed == committed_schema(kind), "run `make docs`"
 
 
 def test_the_schemas_accept_the_shipped_files_and_refuse_mistakes():
