@@ -1,5 +1,7 @@
 """The command line in real processes, which start warm where the system can fork."""
 
+import contextlib
+import functools
 import multiprocessing
 import os
 import signal
@@ -8,14 +10,19 @@ import tempfile
 import time
 from pathlib import Path
 
-_WARM = ["pytest", "tests.warm_start"]
-if "forkserver" in multiprocessing.get_all_start_methods():
-    _context = multiprocessing.get_context("forkserver")
-    _context.set_forkserver_preload(_WARM)
-else:
-    _context = multiprocessing.get_context("spawn")
-
 KILLED = 137
+
+
+@functools.cache
+def _context():
+    if "forkserver" not in multiprocessing.get_all_start_methods():
+        return multiprocessing.get_context("spawn")
+    from multiprocessing import forkserver
+
+    forkserver.set_forkserver_preload(["pytest", "tests.warm_start"])
+    with contextlib.chdir(Path(__file__).parents[1]):  # Where the server finds `tests`.
+        forkserver.ensure_running()
+    return multiprocessing.get_context("forkserver")
 
 
 def _die_at(step, root):
@@ -45,7 +52,7 @@ def _run(arguments, environment, output, fake, die_at, file_limit):
         point_at(environment["HF_ENDPOINT"])
     if fake:
         builder.build_bundles = fake_builder.build_bundles
-        sleep = time.sleep
+        os.fsync, sleep = lambda _: None, time.sleep
         time.sleep = lambda seconds: sleep(seconds / 10)
     with output.open("wb") as file:
         os.dup2(file.fileno(), 1)
@@ -74,7 +81,7 @@ class Command:
             die_at,
             file_limit,
         )
-        self.process = _context.Process(target=_run, args=settings)
+        self.process = _context().Process(target=_run, args=settings)
         self.process.start()
 
     def kill(self):

@@ -112,6 +112,7 @@ def workplace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PUBLISHER_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(builder, "build_bundles", fake_builder.build_bundles)
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # Slow, and no test cuts the power.
     fake_builder.built.clear()
 
 

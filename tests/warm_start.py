@@ -10,6 +10,7 @@ import publisher.registry.hub
 import publisher.releaser
 from publisher.artifact.card import render_card, render_overview
 from publisher.build_key import BUILD_CODE, code_hash, tool_versions
+from publisher.recipe.loader import load_recipe
 from publisher.recipe.spec import Card
 from tests.bundles import make_bundle
 
@@ -17,6 +18,7 @@ __all__ = ["publisher"]
 
 filelock.FileLock  # noqa: B018
 httpx2.Client().close()
+load_recipe("recipes/sd15.yaml")
 tool_versions()
 code_hash(*BUILD_CODE)
 render_card(make_bundle().manifest, Card())

@@ -27,7 +27,7 @@ class Signer:
     @cached_property
     def identity(self) -> str:
         """Names the key, and so proves before a build that it can be used."""
-        require_extra("sign", "model_signing")
+        require_extra("sign", "model_signing", "OpenSSL")
         if self.key is None:
             return "sigstore"
         from cryptography.exceptions import UnsupportedAlgorithm
@@ -81,7 +81,7 @@ class RequiredSigner:
 
     def check(self, documents: Mapping[str, bytes], subject: object) -> None:
         """Holds the manifest against the signature. The caller holds the files against the manifest."""
-        require_extra("sign", "model_signing")
+        require_extra("sign", "model_signing", "OpenSSL")
         if SIGNATURE not in documents:
             raise VerificationError(f"{subject} is not signed, and a signature by {self} is required.")
         from model_signing import verifying

@@ -57,27 +57,20 @@ def staging(destination: Path, key: str) -> Iterator[Staging]:
             f"{destination} is a mount point or holds the current folder, so it cannot be replaced all at "
             "once. Name a new folder inside it."
         )
-    area = destination.with_name(f".{destination.name}.partial")
-    lock, stage = area / "lock", Staging(destination, area / key, area / "retired")
-    area.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(lock):
-            for stale in set(area.iterdir()) - {lock, stage.folder, stage.retired}:
+    area, lock = (destination.with_name(f".{destination.name}.partial{end}") for end in ("", ".lock"))
+    stage = Staging(destination, area / key, area / "retired")
+    with FileLock(lock):
+        try:
+            for stale in set(area.glob("*")) - {stage.folder, stage.retired}:
                 _remove(stale)
-            stage.folder.mkdir(exist_ok=True)
-            try:
-                yield stage
-                _remove(stage.folder)
-                _remove(stage.retired)
-            finally:
+            stage.folder.mkdir(parents=True, exist_ok=True)
+            yield stage
+            _remove(area)
+        finally:
+            # The lock goes while it is held, so that a waiter takes a new one. Windows unlinks it on release.
+            for remove in (stage.folder.rmdir, area.rmdir, lock.unlink):
                 with suppress(OSError):
-                    stage.folder.rmdir()
-                # Unlinked while held, so that a waiter takes a new file. Windows unlinks it on release.
-                with suppress(OSError):
-                    lock.unlink()
-    finally:
-        with suppress(OSError):
-            area.rmdir()
+                    remove()
 
 
 def _remove(folder: Path) -> None:

@@ -1,6 +1,5 @@
 """publisher plan"""
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
 @click.option(
     "--matrix",
     type=click.Choice(["variant", "model"]),
-    help="Print the work as one line of JSON for a GitHub Actions matrix, a job for each variant or model.",
+    help="Print the work as matrices for $GITHUB_OUTPUT, with a job for each variant or each model.",
 )
 @click.option("--markdown", is_flag=True, help="Print a table in Markdown, for a job summary.")
 def command(
@@ -62,6 +61,6 @@ def command(
         rows = [(f"{one.model.repository}:{one.tag}", one.action, one.reason) for one in decisions]
         print_table(("VARIANT", "ACTION", "WHY"), rows, err=bool(matrix))
     if matrix:
-        echo(json.dumps(workflow.matrix(decisions, matrix)))
+        echo(workflow.outputs(decisions, matrix))
     elif failed := sum(decision.action == "fail" for decision in decisions):
         raise PublisherError(f"{failed} of {len(decisions)} variants cannot be published.")

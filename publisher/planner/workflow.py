@@ -1,6 +1,7 @@
 """A plan in the forms that GitHub Actions takes: a matrix of jobs, and a summary in Markdown."""
 
 import html
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -8,7 +9,10 @@ from pathlib import Path
 from typing import Literal
 
 from publisher import events
+from publisher.errors import PublisherError
 from publisher.planner.decisions import Decision
+from publisher.planner.job import Model
+from publisher.registry.overview import update_overview
 from publisher.units import format_size
 
 Grouping = Literal["variant", "model"]
@@ -16,27 +20,41 @@ Grouping = Literal["variant", "model"]
 MAX_JOBS = 256
 
 
-def matrix(decisions: Sequence[Decision], per: Grouping) -> list[dict[str, str]]:
-    """A job for each variant or model that is not up to date. A failure is left to its own job."""
-    jobs = {
-        (decision.model.recipe.name, decision.tag if per == "variant" else "*"): decision.model
-        for decision in decisions
-        if decision.action != "skip"
-    }
-    if len(jobs) > MAX_JOBS and per == "variant":
-        return matrix(decisions, "model")
+def outputs(decisions: Sequence[Decision], per: Grouping) -> str:
+    """For $GITHUB_OUTPUT: the matrices `builds` and `overviews`.
+
+    A variant that could not be planned gets a job too, which fails without stopping the others.
+    """
+    behind = [decision for decision in decisions if decision.action != "skip"]
+    busy = {decision.model.recipe.name: decision.model for decision in behind}
+    if per == "variant" and len(behind) <= MAX_JOBS:
+        builds = [(decision.model, decision.tag) for decision in behind]
+    else:
+        builds = [(model, "*") for model in busy.values()]
+    models = {decision.model.recipe.name: decision.model for decision in decisions}
+    idle = [model for name, model in models.items() if name not in busy]
+    overviews = [(model, "*") for model in (*busy.values(), *filter(_overview_is_behind, idle))]
+    return f"builds={json.dumps(_matrix(builds))}\noverviews={json.dumps(_matrix(overviews))}"
+
+
+def _overview_is_behind(model: Model) -> bool:
+    try:
+        return update_overview(model.repository, model.aliases, dry_run=True)
+    except PublisherError:
+        return True
+
+
+def _matrix(jobs: list[tuple[Model, str]]) -> list[dict[str, str]]:
     if len(jobs) > MAX_JOBS:
-        events.notice(
-            f"A workflow takes {MAX_JOBS} jobs; {len(jobs) - MAX_JOBS} models wait for the next run."
-        )
+        events.notice(f"A matrix takes {MAX_JOBS} jobs; {len(jobs) - MAX_JOBS} more wait for the next run.")
     return [
         {
             "recipe": Path(os.path.relpath(model.file)).as_posix(),
-            "model": name,
+            "model": model.recipe.name,
             "variant": variant,
-            "repository": model.repository.registry.repo_id(name) or "",
+            "repository": model.repository.registry.repo_id(model.recipe.name) or "",
         }
-        for (name, variant), model in list(jobs.items())[:MAX_JOBS]
+        for model, variant in jobs[:MAX_JOBS]
     ]
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -29,7 +29,7 @@ from publisher.artifact.folder import (
 )
 from publisher.artifact.manifest import FileEntry, Manifest
 from publisher.artifact.staging import staging
-from publisher.artifact.verification import compare_files, refuse, unsafe_graphs
+from publisher.artifact.verification import Difference, compare_files, refuse, unsafe_graphs
 from publisher.cache import key_of
 from publisher.errors import VerificationError
 from publisher.puller import copies
@@ -56,7 +56,13 @@ class Edition:
             raise VerificationError(f"{folder} has lost {', '.join(lost)}. Pull it again without --offline.")
         manifest = parse_manifest(documents[MANIFEST])
         documents[CHECKSUMS] = sha256sums(manifest.files)
-        return cls(name, tag, manifest, documents, lambda path, offset: chunks_of(folder / path, offset))
+
+        def stream(path: str, offset: int) -> Generator[bytes, None, None]:
+            if not (folder / path).is_file():
+                refuse(folder, [Difference(path, "missing")])
+            return chunks_of(folder / path, offset)
+
+        return cls(name, tag, manifest, documents, stream)
 
 
 def deliver(

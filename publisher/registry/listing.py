@@ -1,6 +1,7 @@
 """What registries hold, for people and for programs."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from publisher import events
 from publisher.artifact.ledger import Release
@@ -21,6 +22,8 @@ def repositories_in(models: Sequence[str], source: Destination | None) -> list[R
         return repositories_in((), models[0])
     if not models:
         registry = open_registry(source)
+        if source is not None and not (registry.location.startswith(HUB) or Path(registry.location).is_dir()):
+            raise RegistryError(f"There is no folder {registry.location}. For the Hub, write hf://NAMESPACE.")
         repositories = [Repository(registry, model) for model in registry.models()]
         registry.each(Repository.refresh, repositories)
         return repositories

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Mapping
 
 from publisher import events
-from publisher.artifact.card import render_overview
 from publisher.artifact.checksums import entry_of
 from publisher.artifact.documents import CARD, encode
 from publisher.registry.branch import attempts, uploads_of
@@ -47,6 +46,10 @@ def _outdated(
     # An alias stays where it is until its new variant is published.
     targets = {alias: tag if tag in heads else index.aliases.get(alias, "") for alias, tag in wanted.items()}
     live = {alias: tag for alias, tag in sorted(targets.items()) if tag in heads}
+
+    from publisher.artifact.card import (
+        render_overview,
+    )  # Jinja is slow to import, and a plan may not need it.
 
     manifests = [head.manifest for head in heads.values()]
     card = render_overview(manifests, repository.registry.repo_id(repository.model), live).encode()

@@ -16,6 +16,7 @@ from tests.processes import KILLED, Command
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
 SIZE = 50_000
+strides = pytest.mark.parametrize("stride", [pytest.param(1, marks=pytest.mark.slow), 5], ids=["all", "some"])
 
 
 def run_to_step(site, step, *arguments, after=False):
@@ -48,7 +49,7 @@ def weights_in(site):
 
 
 def assert_no_orphans(site):
-    assert [path for path in Path().rglob("*") if path.name.endswith(".partial")] == []
+    assert [path for path in Path().rglob("*") if ".partial" in path.name] == []
     if not site.hub:
         assert {path.name for path in Path(site.to, site.model).iterdir()} <= {"blobs", "lock", "refs.json"}
     for head in site.repository.variants():
@@ -56,9 +57,10 @@ def assert_no_orphans(site):
 
 
 @pytest.mark.parametrize("first", [True, False], ids=["first release", "later release"])
-def test_a_kill_at_each_step_of_a_publish(site, first):
+@strides
+def test_a_kill_at_each_step_of_a_publish(site, first, stride):
     moments = [False, True] if site.hub else [False]
-    for step in itertools.count(1):
+    for step in itertools.count(stride, stride):
         for after in moments:
             site.model = f"model-{step}-{after}"
             if not first:
@@ -69,11 +71,8 @@ def test_a_kill_at_each_step_of_a_publish(site, first):
                 assert site.served() in (1, 2)
             else:
                 assert first
-            finished = (
-                set(site.hub.repos.get(f"acme/{site.model}", site.hub.create("x/y")).uploaded)
-                if site.hub
-                else weights_in(site)
-            )
+            repo = site.hub and site.hub.repos.get(f"acme/{site.model}")
+            finished = set(repo.uploaded if repo else ()) if site.hub else weights_in(site)
             log = len(site.hub.log) if site.hub else 0
 
             assert site.publish(2).release == (1 if first else 2)
@@ -89,9 +88,10 @@ def test_a_kill_at_each_step_of_a_publish(site, first):
     assert step > 4
 
 
-def test_a_kill_at_each_step_of_a_pull(site):
+@strides
+def test_a_kill_at_each_step_of_a_pull(site, stride):
     site.publish(1), site.publish(2)
-    for step in itertools.count(1):
+    for step in itertools.count(stride, stride):
         site.pull(":fp32-cpu.r1")
         killed = run_to_step(site, step, "pull", "demo:fp32-cpu", "--from", site.to, "-o", "out")
         # Between its two renames the folder is absent; it is never a mixture.
@@ -280,7 +280,7 @@ def test_eight_pulls_into_one_folder(site):
 
 
 @pytest.mark.parametrize(
-    "seed", [seed if seed < 4 else pytest.param(seed, marks=pytest.mark.slow) for seed in range(100)]
+    "seed", [seed if seed < 1 else pytest.param(seed, marks=pytest.mark.slow) for seed in range(100)]
 )
 def test_random_faults_lose_and_corrupt_nothing(site, seed):
     """Each run is six commands under faults; what a reader may see is tracked beside them."""

@@ -1,0 +1,69 @@
+from pathlib import Path
+
+import pytest
+
+from publisher.artifact.folder import read_manifest
+from publisher.errors import PublisherError
+from publisher.puller import choice
+from publisher.recipe.spec import Variant
+from publisher.runtime.sessions import is_available
+from publisher.targets import TARGETS
+from tests.bundles import make_bundle
+
+VARIANTS = {
+    "generic": Variant(target="generic"),
+    "fp32-cpu": Variant(),
+    "int8-cpu": Variant(precision="int8"),
+    "fp32-cuda": Variant(target="cuda"),
+    "fp16-cuda-512": Variant(precision="fp16", target="cuda", size=(512, 512)),
+    "fp16-cuda": Variant(precision="fp16", target="cuda"),
+    "fp16-directml-15": Variant(precision="fp16", target="directml", opset=15),
+    "fp16-directml": Variant(precision="fp16", target="directml"),
+}
+MANIFESTS = {tag: make_bundle(tag=tag, variant=variant).manifest for tag, variant in VARIANTS.items()}
+without_directml = pytest.mark.skipif(is_available(TARGETS["directml"]), reason="DirectML works here")
+
+
+@pytest.mark.parametrize(
+    ("working", "expected"),
+    [
+        ({"cpu", "generic"}, "fp32-cpu"),
+        ({"cpu", "cuda"}, "fp16-cuda"),
+        ({"cpu", "directml"}, "fp16-directml"),
+    ],
+)
+def test_prefers_a_device_its_precision_and_any_size(monkeypatch, working, expected):
+    monkeypatch.setattr(choice, "obstacle", lambda target: None if target.name in working else "absent")
+    assert choice.best(MANIFESTS, "demo")[0] == expected
+
+
+def test_an_old_onnxruntime_and_an_unknown_target_are_obstacles():
+    assert choice.obstacle_to(make_bundle(minimum_onnxruntime="1.9").manifest) is None
+    assert "pip install --upgrade onnxruntime" in choice.obstacle_to(
+        make_bundle(minimum_onnxruntime="1.100").manifest
+    )
+    assert "upgrade publisher" in choice.obstacle_to(make_bundle(variant=Variant(target="npu9")).manifest)
+
+
+@without_directml
+def test_auto_picks_what_runs_here_and_says_why(site, notices):
+    site.publish(1, {"fp16-directml": {"precision": "fp16", "target": "directml"}})
+    with pytest.raises(PublisherError, match=r"fp16-directml: .*pip install onnxruntime-directml"):
+        site.pull("", auto=True)
+
+    site.publish()
+    for offline in (False, True):
+        assert read_manifest(site.pull("", auto=True, offline=offline)).tag == "fp32-cpu"
+    assert "Chose fp32-cpu: CPUExecutionProvider works here; fp16-directml cannot run here." in notices
+
+
+@without_directml
+def test_a_variant_for_another_machine_is_explained_before_the_download(hub_site):
+    hub_site.publish(1, {"dml": {"precision": "fp16", "target": "directml"}})
+    with pytest.raises(PublisherError, match="pip install onnxruntime-directml"):
+        hub_site.pull(":dml", runnable=True)
+    assert (hub_site.hub.requests("download"), Path("out").exists()) == ([], False)
+
+    said = hub_site.run("pull", "acme/demo:dml", "-o", "out").stderr
+    assert said.index("pip install onnxruntime-directml") < said.index("Fetching")
+    assert hub_site.revision_in("out") == 1
