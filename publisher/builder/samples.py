@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+import onnx_ir as ir
 import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
@@ -23,8 +24,11 @@ from publisher.builder import memos
 from publisher.cache import key_of
 from publisher.checkpoint import Checkpoint
 from publisher.checks import gate, probes
+from publisher.checks.emulation import PEAKS, emulate_fp16
 from publisher.checks.torch_runs import run_in_torch
 from publisher.families import NETWORK_OF, ComponentName
+from publisher.graph.emitter import dtype_of
+from publisher.graph.expansions import expand
 from publisher.recipe.spec import Sample
 from publisher.runtime import drawing
 from publisher.runtime.components import Component
@@ -100,7 +104,10 @@ def _draw(
         output = drawing.call(pipeline, label, arguments)
         pixels, flagged = output.images[0] * 2 - 1, any(getattr(output, "nsfw_content_detected", None) or ())
     return Drawn(
-        pixels=pixels.tobytes(), png=_png(_picture(pixels)), original=start and _png(start), flagged=flagged
+        pixels=pixels.tobytes(),
+        png=_png(_picture(pixels)),
+        original=_png(start) if start else None,
+        flagged=flagged,
     )
 
 
@@ -138,17 +145,17 @@ def _variant_components(bundle: Bundle) -> tuple[dict[str, Component], str]:
 
 
 def _stand_in(path: Path) -> Graph:
-    model = gate.ir.load(path)
-    gate.expand(model.graph, keep=["LayerNormalization"])
-    gate.emulate_fp16(model.graph)
+    model = ir.load(path)
+    expand(model.graph, keep=["LayerNormalization"])
+    emulate_fp16(model.graph)
     run = gate._session(
         gate.Subject("", path, TARGETS["cpu"], "fp32"), model, TARGETS["cpu"], optimized=False
     )
-    types = {value.name: value.dtype.numpy() for value in model.graph.inputs}
+    types = {value.name: dtype_of(value).numpy() for value in model.graph.inputs}
     return lambda inputs: {
         name: array
         for name, array in run({name: array.astype(types[name]) for name, array in inputs.items()}).items()
-        if name != gate.PEAKS
+        if name != PEAKS
     }
 
 
@@ -174,7 +181,8 @@ def with_samples(
         (manifest.tag, ours, f"{manifest.digest} on {where}"),
     ]
     common = (task, manifest.variant.size, manifest.tools, code_hash(*BUILD_CODE, "runtime"))
-    records, files = [], {}
+    records = []
+    files: dict[str, bytes] = {}
     with tempfile.TemporaryDirectory() as folder:
         _write_small_files(bundle, Path(folder))
         for number, sample in enumerate(samples, 1):

@@ -57,7 +57,7 @@ def arguments_for(pipeline: Any, request: Request) -> dict[str, Any]:
     size = request.size
     if size is None:
         size = size_for(request.image, native_size(pipeline)) if request.image else native_size(pipeline)
-    given = {
+    given: dict[str, Any] = {
         "prompt": request.prompt,
         "negative_prompt": request.negative_prompt,
         "num_images_per_prompt": len(request.seeds),

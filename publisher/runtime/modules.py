@@ -142,7 +142,7 @@ class Vae(GraphModule):
         decoder = self.graph("vae_decoder")
         # The decoder needs the most memory of all, and gains nothing from a batch.
         rows = decoder.inputs[0].shape[0]
-        parts = latents.split(rows if isinstance(rows, int) else 1)
+        parts = torch.split(latents, rows if isinstance(rows, int) else 1)
         image = torch.cat([_first(_run(decoder, latent_sample=part)) for part in parts])
         return DecoderOutput(sample=image) if return_dict else (image,)
 
