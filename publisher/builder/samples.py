@@ -23,7 +23,7 @@ from publisher.build_key import BUILD_CODE, code_hash
 from publisher.builder import memos
 from publisher.cache import key_of
 from publisher.checkpoint import Checkpoint
-from publisher.checks import gate, probes
+from publisher.checks import gate
 from publisher.checks.emulation import PEAKS, emulate_fp16
 from publisher.checks.torch_runs import run_in_torch
 from publisher.families import NETWORK_OF, ComponentName
@@ -61,10 +61,18 @@ def _picture(pixels: NDArray[Any]) -> Image.Image:
     return Image.fromarray(((pixels.clip(-1, 1) + 1) * 127.5).round().astype(np.uint8))
 
 
+def _test_pattern(width: int, height: int) -> Image.Image:
+    """Smooth colour, rings that get finer towards their edge, and steps from black to white."""
+    y, x = np.meshgrid(np.linspace(-1, 1, height), np.linspace(-1, 1, width), indexing="ij")
+    pixels = 0.8 * np.stack([x, -y, -x * y], axis=-1)
+    distance = x**2 + (y + 0.12) ** 2
+    pixels = np.where((distance < 0.45)[..., None], np.cos(70 * distance)[..., None], pixels)
+    return _picture(np.where((y > 0.75)[..., None], (np.round(x * 4) / 4)[..., None], pixels))
+
+
 def _start_picture(sample: Sample, size: tuple[int, int] | None, native: tuple[int, int]) -> Image.Image:
     if sample.image is None:
-        width, height = size or native
-        return _picture(probes.pictures(1, height, width)[0].transpose(1, 2, 0))
+        return _test_pattern(*(size or native))
     picture = read_picture(sample.image)
     return picture.resize(size or drawing.size_for(picture, native), Image.Resampling.LANCZOS)
 

@@ -107,10 +107,11 @@ def test_a_card_claims_only_what_ran():
     stood_in = render_card(manifest(**cuda, components=component(False)), Card())
     native = render_card(manifest(**cuda, components=component(True, "CUDAExecutionProvider")), Card())
     assert "**Not run on NVIDIA GPUs.**" in stood_in
+    assert "| CPUExecutionProvider (stand-in), onnxruntime 1.2 |" in stood_in
     assert "| Checked | on the CPU as a stand-in |" in stood_in
     assert "| Checked | on CUDAExecutionProvider |" in native
     assert "Not run on" not in native
-    assert "| 1.2e-03 | 2.0e-02 |" in native
+    assert "| 0.0012 | 0.02 |" in native
     assert "**Not checked.**" in render_card(manifest(check="none"), Card())
 
 
