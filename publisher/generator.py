@@ -50,6 +50,8 @@ def open_model(
 
     given = fspath(ref)
     is_folder = Path(given).is_dir() and (source is None or (Path(given) / MANIFEST).is_file())
+    if not is_folder and (given.startswith((".", "/", "~")) or "\\" in given):
+        raise PublisherError(f"There is no artifact's folder at {given}.")
     folder = (
         Path(given) if is_folder else pull(given, source=source, offline=offline, runnable=device is None)
     )

@@ -53,10 +53,6 @@ class Facts:
         return self.manifest.variant.format == "openvino"
 
     @property
-    def graph_file(self) -> str:
-        return "openvino_model.xml" if self.is_ir else "model.onnx"
-
-    @property
     def is_plugin(self) -> bool:
         return self.target.package.startswith("onnxruntime-ep-")
 

@@ -138,14 +138,14 @@ def _source_components(manifest: Manifest, checkpoint: Checkpoint) -> dict[str, 
 def _variant_components(bundle: Bundle) -> tuple[dict[str, Component], str]:
     """On the variant's provider if it is here, else as the checks run it. Also says which of the two."""
     variant = bundle.manifest.variant
-    target = TARGETS[variant.target]
+    target, file = TARGETS[variant.target], variant.graph_file
     opener: Callable[[Path], Graph]
     if variant.format == "openvino":
-        file, opener, where = "openvino_model.xml", partial(OpenVinoGraph, device="CPU"), "OpenVINO CPU"
+        opener, where = partial(OpenVinoGraph, device="CPU"), "OpenVINO CPU"
     elif gate.runs_natively(target, converted=False):
-        file, opener, where = "model.onnx", partial(open_onnx_graph, target=target), target.provider
+        opener, where = partial(open_onnx_graph, target=target), target.provider
     else:
-        file, opener, where = "model.onnx", _stand_in, "the CPU as a stand-in"
+        opener, where = _stand_in, "the CPU as a stand-in"
     return {
         name: Component(name, record.inputs, partial(opener, cast(Path, bundle.contents[f"{name}/{file}"])))
         for name, record in bundle.manifest.components.items()

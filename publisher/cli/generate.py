@@ -1,6 +1,7 @@
 """`publisher generate`."""
 
 import math
+import os
 import secrets
 from dataclasses import asdict
 from pathlib import Path
@@ -24,6 +25,14 @@ _SLOWEST_OPERATORS = 12
 def _finite(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
     if value is not None and not math.isfinite(value):
         raise click.BadParameter("must be a finite number.")
+    return value
+
+
+def _text(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
+    try:
+        (value or "").encode()
+    except UnicodeEncodeError:
+        raise click.BadParameter("has bytes that are not text in this terminal's encoding.") from None
     return value
 
 
@@ -61,8 +70,8 @@ def _print_profile(profile: "Profile") -> None:
 
 @click.command()
 @click.argument("model", metavar="DIR_OR_REF")
-@click.option("--prompt", required=True, help="What to draw.")
-@click.option("--negative-prompt", help="What to keep out of the picture.")
+@click.option("--prompt", required=True, callback=_text, help="What to draw.")
+@click.option("--negative-prompt", callback=_text, help="What to keep out of the picture.")
 @click.option(
     "-o",
     "--output",
@@ -152,6 +161,8 @@ def command(model: str, output: Path, profiled: bool, as_json: bool, **options: 
     image = options["image"] and read_picture(options["image"])
     mask = options["mask"] and read_mask(options["mask"])
     output.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(output.parent, os.W_OK):
+        raise click.UsageError(f"Cannot write to the folder {output.parent}.")
     base, refiner = (
         None
         if ref is None

@@ -54,6 +54,11 @@ class Variant(Resolved):
     fp32_io: bool = False
     keep_fp32: tuple[str, ...] = ()
 
+    @property
+    def graph_file(self) -> str:
+        """Its name in each component's folder."""
+        return "openvino_model.xml" if self.format == "openvino" else "model.onnx"
+
 
 class Sample(Resolved):
     """`image` is never serialized, so that no manifest holds a path; `image_sha256` stands for it."""

@@ -60,8 +60,8 @@ class Model:
 
     def _open(self, name: str, traces: Path | None) -> Graph:
         with events.step(f"Loading {name}"):
+            model = self.folder / name / self.manifest.variant.graph_file
             if self.is_ir:
-                model = self.folder / name / "openvino_model.xml"
                 return OpenVinoGraph(model, device=self.device and self.device.upper(), profile=bool(traces))
             profile = traces / name if traces else None
-            return open_onnx_graph(self.folder / name / "model.onnx", TARGETS[self._target], profile=profile)
+            return open_onnx_graph(model, TARGETS[self._target], profile=profile)

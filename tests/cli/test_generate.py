@@ -142,6 +142,8 @@ def test_profile(tiny, generate, variant, convolution):
         (["--mask", "mask.png"], 2, "--mask needs --image"),
         (["--size", "500x500"], 2, "multiple of 8"),
         (["--guidance", "nan"], 2, "finite"),
+        (["--prompt", "caf\udce9"], 2, "not text"),
+        (["--refiner", "./absent"], 1, "no artifact's folder at ./absent"),
         (["-o", "out.jpg"], 2, "must end in .png"),
         (["--size", "72"], 1, "makes only 64x64"),
         (["--image", __file__], 1, "as a picture"),
