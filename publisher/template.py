@@ -12,6 +12,8 @@ from publisher.recipe.spec import Precision
 
 MODEL_FILE = "model.onnx"
 WEIGHTS_FILE = "weights.pb"
+# Of the residual stream of a VAE in fp16: what SDXL's needs.
+LARGEST_DIVISOR = 128
 
 
 class Frozen(BaseModel):
@@ -21,7 +23,7 @@ class Frozen(BaseModel):
 class Weight(Frozen):
     """An expression over checkpoint tensors. Start one with `Weight.stored`."""
 
-    op: Literal["load", "rows", "reshape", "transpose", "concat", "scale", "sum"]
+    op: Literal["load", "rows", "reshape", "transpose", "concat", "pad", "scale", "sum"]
     shape: tuple[int, ...]
     operands: tuple["Weight", ...] = ()
     name: str = ""
@@ -51,6 +53,10 @@ class Weight(Frozen):
     def transpose(self, *order: int) -> "Weight":
         shape = tuple(self.shape[axis] for axis in order)
         return Weight(op="transpose", shape=shape, operands=(self,), indices=order)
+
+    def pad(self, axis: int, size: int) -> "Weight":
+        """With zeros at the end of `axis`, up to `size`."""
+        return Weight(op="pad", shape=(*self.shape[:axis], size, *self.shape[axis + 1 :]), operands=(self,))
 
     def scale(self, factor: float) -> "Weight":
         return self if factor == 1 else Weight(op="scale", shape=self.shape, operands=(self,), factor=factor)

@@ -2,14 +2,17 @@
 
 from typing import Any
 
-from publisher.checkpoint import Checkpoint
+import numpy as np
+
+from publisher.checkpoint import Checkpoint, Network
 from publisher.errors import BuildError
 from publisher.families import NETWORK_OF, ComponentName
 from publisher.recipe.spec import Recipe, Variant
-from publisher.template import GraphSpec
+from publisher.template import LARGEST_DIVISOR, GraphSpec
 
-# SDXL's VAE peaks above 400,000. Other VAEs lose nothing by it, and some fine-tuned ones need it too.
-VAE_DIVISOR = 128
+_DIVISORS = (LARGEST_DIVISOR, 64, 32, 16, 8)
+# Eight times the smallest normal fp16 number.
+_SMALLEST_TYPICAL_WEIGHT = 2**-11
 # These say how a config was saved, and nothing about the network.
 _BOOKKEEPING = {"architectures", "dtype", "torch_dtype", "transformers_version"}
 
@@ -39,6 +42,18 @@ def _pooled_width(checkpoint: Checkpoint) -> int:
     return int(config["projection_class_embeddings_input_dim"] - time_ids * config["addition_time_embed_dim"])
 
 
+def _residual_divisor(vae: Network, component: ComponentName) -> int:
+    """As much room as the weights can give before they turn subnormal, which some GPUs flush to zero.
+
+    A VAE's activations grow with its weights: SDXL's gets 128 for a peak of 400,000, and SD1.5's 32 for 2,000.
+    """
+    tensor = vae.tensors.get(f"{component.removeprefix('vae_')}.mid_block.resnets.0.conv2.weight")
+    typical = float(np.median(np.abs(tensor.read().reshape(-1)[::7].astype(np.float32)))) if tensor else 0
+    return next(
+        (divisor for divisor in _DIVISORS if typical / divisor >= _SMALLEST_TYPICAL_WEIGHT), _DIVISORS[-1]
+    )
+
+
 def graph_spec(checkpoint: Checkpoint, variant: Variant, component: ComponentName) -> GraphSpec:
     """Holds nothing that the graph does not depend on, so that templates are shared widely."""
     network = checkpoint.networks[NETWORK_OF[component]]
@@ -57,7 +72,7 @@ def graph_spec(checkpoint: Checkpoint, variant: Variant, component: ComponentNam
         patterns = (pattern.partition(".") for pattern in variant.keep_fp32)
         settings["keep_fp32"] = tuple(module or "*" for name, _, module in patterns if name == component)
         if NETWORK_OF[component] == "vae":
-            settings["residual_divisor"] = VAE_DIVISOR
+            settings["residual_divisor"] = _residual_divisor(network, component)
     return GraphSpec(
         component=component,
         class_name=network.class_name,

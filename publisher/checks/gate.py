@@ -117,7 +117,9 @@ def _session(
         source = ir.to_proto(model).SerializeToString()
         folder = str(subject.model.parent)
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-    session = open_session(source, target, options)
+    session = open_session(
+        source, target, options, target.exact_options if subject.precision == "fp32" else None
+    )
     names = [output.name for output in session.get_outputs()]
     return lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))
 

@@ -34,6 +34,13 @@ def _cycled(array: Any, count: int, axis: int = 0) -> NDArray[np.float32]:
     return np.take(np.asarray(array, np.float32), range(count), axis, mode="wrap")
 
 
+def _exact_in_fp16(array: NDArray[Any]) -> NDArray[Any]:
+    """So that torch and a graph with fp16 inputs are given the very same numbers."""
+    if array.dtype != np.float32 or np.abs(array).max() > np.finfo(np.float16).max:
+        return array
+    return array.astype(np.float16).astype(np.float32)
+
+
 class References:
     """The cases of one component."""
 
@@ -84,7 +91,7 @@ class References:
         except (OSError, ValueError, EOFError, zipfile.BadZipFile):
             from publisher.checks.torch_runs import run_in_torch
 
-            inputs = self._inputs(component)(probe)
+            inputs = {name: _exact_in_fp16(array) for name, array in self._inputs(component)(probe).items()}
             with events.step(f"Running {component} in torch ({probe})"):
                 expected = run_in_torch(component, self._checkpoint.networks[NETWORK_OF[component]], inputs)
             both: dict[str, Any] = {f"i{name}": array for name, array in inputs.items()}

@@ -16,9 +16,13 @@ from publisher.errors import SourceError
 from publisher.families import ComponentName
 
 
-def _assign(layer: Any, tensors: Mapping[str, StoredTensor], *hook_arguments: object) -> None:
+# Pixels, over the batch, up to which double precision takes no more than seconds.
+_MOST_PIXELS_IN_FP64 = 2**16
+
+
+def _assign(layer: Any, tensors: Mapping[str, StoredTensor], dtype: str) -> None:
     for name, tensor in tensors.items():
-        weight = torch.from_numpy(tensor.read().astype(np.float32, copy=False))
+        weight = torch.from_numpy(tensor.read().astype(dtype, copy=False))
         setattr(layer, name, torch.nn.Parameter(weight, requires_grad=False))
 
 
@@ -26,16 +30,18 @@ def _release(layer: Any, *hook_arguments: object) -> None:
     layer.to_empty(device="meta", recurse=False)
 
 
-def streamed_module(network: Network) -> Any:
-    """The module in fp32. Each layer reads its weights when it is called and drops them afterwards."""
+def streamed_module(network: Network, dtype: str = "float32") -> Any:
+    """The module in `dtype`. Each layer reads its weights when it is called and drops them afterwards."""
     module = skeleton(network.class_name, network.config)
     names = {parameter: name for name, parameter in stored_parameters(module).items()}
     for layer in module.modules():
         own = {name: network.tensors[names[value]] for name, value in layer.named_parameters(recurse=False)}
         if next(layer.children(), None) is not None:
-            _assign(layer, own)
+            _assign(layer, own, dtype)
         elif own:
-            layer.register_forward_pre_hook(lambda layer, inputs, load=partial(_assign, layer, own): load())
+            layer.register_forward_pre_hook(
+                lambda layer, inputs, load=partial(_assign, layer, own, dtype): load()
+            )
             layer.register_forward_hook(_release)
     return module
 
@@ -105,9 +111,16 @@ _RUNS: dict[ComponentName, Any] = {
 
 
 def run_in_torch(component: ComponentName, network: Network, inputs: Arrays) -> Arrays:
-    module = streamed_module(network)
+    dtype = "float32"
+    if component == "vae_encoder" and inputs["sample"][:, 0].size <= _MOST_PIXELS_IN_FP64:
+        # SDXL's encoder magnifies rounding: on small pictures torch's own fp32 is up to 7e-5 from the truth.
+        dtype, inputs = "float64", {"sample": inputs["sample"].astype(np.float64)}
+    module = streamed_module(network, dtype)
     with torch.no_grad():
         outputs = _RUNS[component](
             module, **{name: torch.from_numpy(array) for name, array in inputs.items()}
         )
-    return {name: tensor.numpy() for name, tensor in outputs.items()}
+    return {
+        name: (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+        for name, tensor in outputs.items()
+    }

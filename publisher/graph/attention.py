@@ -37,28 +37,50 @@ def _causal_bias(tracer: Tracer, batch: Size, heads: int, length: Size, dtype: i
     return bias
 
 
+def _pad_heads(tracer: Tracer, projections: Sequence[Any], to_out: Any, heads: int, size: int) -> None:
+    """Zeros at the end of each head change no score and no result."""
+    weights = tracer.weights
+    for projection in projections:
+        for parameter in projection.parameters():
+            rest = parameter.shape[1:]
+            weights[parameter] = weights[parameter].reshape(heads, -1, *rest).pad(1, size).reshape(-1, *rest)
+    rows = to_out.out_features
+    weights[to_out.weight] = weights[to_out.weight].reshape(rows, heads, -1).pad(2, size).reshape(rows, -1)
+
+
 def attend(
     tracer: Tracer,
     x: Traced,
     context: Traced,
     projections: Sequence[Any],
+    to_out: Any,
     heads: int,
     *,
     causal: bool = False,
     upcast: bool = False,
 ) -> Traced:
-    """`projections` are the query, key and value layers; the result is not yet projected out."""
+    """`projections` are the query, key and value layers."""
     to_query, to_key, to_value = projections
-    width = to_query.out_features
+    head = padded = to_query.out_features // heads
     dtype = FP32 if upcast or tracer.keeps_fp32(*projections) else tracer.dtype
     if upcast and tracer.dtype == FP16:
-        tracer.safeguards.add("Attention is computed in fp32, as `upcast_attention` in the config asks.")
+        tracer.safeguards.add(
+            "Attention is computed in fp32 (`upcast_attention`), as its scores can pass the end of fp16."
+        )
+    attributes: dict[str, float] = {"num_heads": heads}
+    while dtype == FP16 and padded in tracer.target.faulty_heads:
+        padded += 8
+    if padded != head:
+        # Tensor cores work in whole tiles, so a round size costs no more than the nearest sound one.
+        padded += -padded % 64
+        _pad_heads(tracer, projections, to_out, heads, padded)
+        attributes["scale"] = head**-0.5
     packs = (
         "PackedAttention" in tracer.fused
         and dtype == FP16
         and to_query.bias is None
-        and width // heads % 8 == 0
-        and width // heads <= LARGEST_PACKED_HEAD
+        and padded % 8 == 0
+        and padded <= LARGEST_PACKED_HEAD
     )
     inputs: list[ir.Value | None]
     if packs and context is x:
@@ -68,12 +90,12 @@ def attend(
     else:
         inputs = [part.cast(dtype).value for part in (to_query(x), to_key(context), to_value(context))]
 
-    attributes = {"num_heads": heads}
     if causal and "CausalAttention" in tracer.fused:
         attributes["unidirectional"] = 1
     elif causal:
         inputs += [None, None, _causal_bias(tracer, x.shape[0], heads, x.shape[1], dtype)]
-    return tracer.wrap(tracer.op("ms.MultiHeadAttention", *inputs, **attributes), (*x.shape[:2], width))
+    (attended,) = tracer.node("ms.MultiHeadAttention", inputs, 1, **attributes)
+    return to_out(tracer.wrap(attended, (*x.shape[:2], heads * padded)))  # type: ignore[no-any-return]
 
 
 def diffusers_attention(
@@ -89,10 +111,15 @@ def diffusers_attention(
         tokens = tokens.permute(*CHANNELS_LAST).reshape(batch, height * width, channels)
     projections = (module.to_q, module.to_k, module.to_v)
     context = tokens if encoder_hidden_states is None else encoder_hidden_states
-    attended = attend(
-        tracer, tokens, context, projections, module.heads, upcast=bool(module.upcast_attention)
+    result = attend(
+        tracer,
+        tokens,
+        context,
+        projections,
+        module.to_out[0],
+        module.heads,
+        upcast=bool(module.upcast_attention),
     )
-    result: Traced = module.to_out[0](attended)
     if x.ndim == 4:
         result = result.reshape(batch, height, width, channels).permute(0, 3, 1, 2)
     if module.residual_connection:
@@ -104,8 +131,10 @@ def clip_attention(
     tracer: Tracer, module: Any, hidden_states: Traced, attention_mask: None, is_causal: bool = False
 ) -> tuple[Traced, None]:
     projections = (module.q_proj, module.k_proj, module.v_proj)
-    attended = attend(tracer, hidden_states, hidden_states, projections, module.num_heads, causal=is_causal)
-    return module.out_proj(attended), None
+    attended = attend(
+        tracer, hidden_states, hidden_states, projections, module.out_proj, module.num_heads, causal=is_causal
+    )
+    return attended, None
 
 
 ATTENTION_LAYERS: dict[str, Layer] = {"Attention": diffusers_attention, "CLIPAttention": clip_attention}

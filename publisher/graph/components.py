@@ -8,7 +8,7 @@ import onnx_ir as ir
 from publisher.families import ComponentName
 from publisher.graph import clip
 from publisher.graph.emitter import FP16, FP32, Dim, Size, onnx_shape
-from publisher.graph.rescaling import shrink_residual_stream
+from publisher.graph.rescaling import shrink_residual_stream, widen_encoder_attention
 from publisher.graph.traced import Traced
 from publisher.graph.tracer import Tracer
 
@@ -98,6 +98,7 @@ def unet(tracer: Tracer, module: Any) -> None:
 
 def vae_encoder(tracer: Tracer, module: Any) -> None:
     shrink_residual_stream(tracer, module.encoder)
+    widen_encoder_attention(tracer, module.encoder)
     sides = _sides(tracer, "sample_", 1)
     parameters = module.encoder(_input(tracer, "sample", _batch(tracer), module.config.in_channels, *sides))
     if module.quant_conv is not None:

@@ -18,9 +18,13 @@ MASKED = -10_000.0
 Values = Sequence[ir.Value | None]
 
 
-def quick_gelu(emit: Emitter, x: ir.Value, *, alpha: float = 1.702) -> Values:
+def _swish(emit: Emitter, x: ir.Value, alpha: float) -> ir.Value:
     gate = x if alpha == 1 else emit.elementwise("Mul", x, emit.scalar(alpha, x))
-    return [emit.elementwise("Mul", x, emit.elementwise("Sigmoid", gate))]
+    return emit.elementwise("Mul", x, emit.elementwise("Sigmoid", gate))
+
+
+def quick_gelu(emit: Emitter, x: ir.Value, *, alpha: float = 1.702) -> Values:
+    return [_swish(emit, x, alpha)]
 
 
 def gelu(emit: Emitter, x: ir.Value) -> Values:
@@ -36,7 +40,11 @@ def bias_split_gelu(emit: Emitter, x: ir.Value, bias: ir.Value) -> Values:
 
 
 def _sum(emit: Emitter, x: ir.Value, bias: ir.Value | None, skip: ir.Value) -> ir.Value:
-    return emit.elementwise("Add", x if bias is None else emit.elementwise("Add", x, bias), skip)
+    """Rounded once, as the kernels do."""
+    total = emit.cast(x, FP32)
+    for term in filter(None, (bias, skip)):
+        total = emit.elementwise("Add", total, emit.cast(term, FP32))
+    return emit.cast(total, dtype_of(x))
 
 
 def bias_add(emit: Emitter, x: ir.Value, bias: ir.Value, skip: ir.Value) -> Values:
@@ -91,10 +99,9 @@ def group_norm(
         emit.elementwise("InstanceNormalization", grouped, ones, zeros, epsilon=epsilon), sizes
     )
     gamma, beta = (emit.reshape(vector, (channels, 1, 1)) for vector in (gamma, beta))
-    result = emit.cast(emit.elementwise("Add", emit.elementwise("Mul", normal, gamma), beta), dtype_of(x))
-    if channels_last:
-        result = emit.transpose(result, 0, 2, 3, 1)
-    return quick_gelu(emit, result, alpha=1) if activation else [result]
+    result = emit.elementwise("Add", emit.elementwise("Mul", normal, gamma), beta)
+    result = emit.cast(_swish(emit, result, 1) if activation else result, dtype_of(x))
+    return [emit.transpose(result, 0, 2, 3, 1) if channels_last else result]
 
 
 def skip_group_norm(
@@ -126,6 +133,7 @@ def attention(
     *,
     num_heads: int,
     unidirectional: int = 0,
+    scale: float | None = None,
 ) -> Values:
     parts = [part for part in (query, key, value) if part is not None]
     if len(parts) < 3:
@@ -135,7 +143,7 @@ def attention(
     head = width // num_heads
     query, key, value = (emit.reshape(part, (*sizes_of(part)[:2], num_heads, head)) for part in parts)
     # Scaled before the product, whose result then has more room in fp16.
-    query = emit.elementwise("Mul", query, emit.scalar(head**-0.5, query))
+    query = emit.elementwise("Mul", query, emit.scalar(scale or head**-0.5, query))
     scores = emit.op("MatMul", emit.transpose(query, 0, 2, 1, 3), emit.transpose(key, 0, 2, 3, 1))
     if unidirectional:
         square = emit.op("Expand", emit.scalar(MASKED, scores), emit.shape_tensor([length, length]))

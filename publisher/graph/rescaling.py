@@ -7,6 +7,7 @@ once its epsilon is divided by that factor's square. So all that writes to the s
 from typing import Any
 
 from publisher.graph.tracer import Tracer
+from publisher.template import LARGEST_DIVISOR
 
 _WRITERS = ("conv_in", "conv2", "to_out.0")
 # These map stream to stream, so their input is already divided.
@@ -29,3 +30,20 @@ def shrink_residual_stream(tracer: Tracer, half: Any) -> None:
         f"The residual stream is divided by {divisor} to fit fp16. The norms undo this exactly, "
         "so the function and its source weights are the same."
     )
+
+
+def widen_encoder_attention(tracer: Tracer, encoder: Any) -> None:
+    """In SDXL's encoder the attention scores pass 100,000, where no rescaling reaches them.
+
+    Softmax then picks a single key, and rounding in the block before it changes which.
+    """
+    block = encoder.mid_block
+    if tracer.spec.residual_divisor == 1 or (attention := block.attentions[0]) is None:
+        return
+    if tracer.spec.residual_divisor < LARGEST_DIVISOR:
+        attention.upcast_attention = True
+    else:
+        tracer.keep_in_fp32(block.resnets[0], attention)
+        tracer.safeguards.add(
+            "The attention and the block before it are in fp32: its scores can pass the end of fp16."
+        )

@@ -67,6 +67,9 @@ class Tracer(Emitter):
         yield
         self.scope = outer
 
+    def keep_in_fp32(self, *modules: Any) -> None:
+        self._kept |= {self._names[child] for module in modules for child in module.modules()}
+
     def keeps_fp32(self, *modules: Any) -> bool:
         return any(self._names[module] in self._kept for module in modules)
 

@@ -47,8 +47,8 @@ _CUDA = Target(
     "CUDAExecutionProvider",
     "onnxruntime-gpu",
     opsets=range(14, 19),
-    # TF32 keeps ten bits of a float, which is not the fp32 that a variant promises.
-    provider_options={"use_tf32": "0"},
+    # Not for daily use: this also takes fp16 convolutions off the tensor cores, which is ten times slower.
+    exact_options={"use_tf32": "0"},
     fused={
         **_since("1.14", "Gelu GroupNorm NhwcConv QuickGelu SkipLayerNormalization"),
         **_since("1.15", "AttentionBias BiasAdd MultiHeadAttention PackedAttention"),
@@ -56,6 +56,8 @@ _CUDA = Target(
         **_since("1.19", "CausalAttention"),
     },
     widths={"BiasSplitGelu": (2560, 5120, 6144, 10240, 12288), "BiasAdd": (320, 640, 1280)},
+    # Measured on onnxruntime 1.32: flash attention gives noise for these when it splits the keys.
+    faulty_heads={*range(136, 161, 8), *range(200, 225, 8)},
     merges_projections=True,
     fp32_inside_norms=True,
     other_fused=f"{_COMMON_FUSED} {_QUANTIZED} FusedConv GroupQueryAttention RotaryEmbedding".split(),

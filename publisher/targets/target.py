@@ -23,6 +23,8 @@ class Target:
     precisions: tuple[str, ...] = ("fp32", "fp16")
     first_onnxruntime: str = "1.14"
     provider_options: Mapping[str, str] = field(default_factory=dict)
+    # Provider options under which fp32 is computed in full, for checking an fp32 graph.
+    exact_options: Mapping[str, str] = field(default_factory=dict)
     session_options: Mapping[str, object] = field(default_factory=dict)
 
     # The com.microsoft operators that our graphs use here, each with the first onnxruntime that has it.
@@ -32,6 +34,8 @@ class Target:
     first_fused_opset: int = OPSETS[0]
     # The last dimensions that a kernel takes, where it does not take all.
     widths: Mapping[str, Collection[int]] = field(default_factory=dict)
+    # Attention head sizes that an fp16 kernel gets wrong.
+    faulty_heads: Collection[int] = ()
     merges_projections: bool = False
     # Whether the fp16 GroupNorm kernel is known to compute in fp32.
     fp32_inside_norms: bool = False

@@ -72,6 +72,9 @@ def _compute(weight: Weight, tensors: Mapping[str, StoredTensor], dtype: np.dtyp
             return operands[0].reshape(weight.shape)
         case "transpose":
             return _transpose(operands[0], weight.indices)
+        case "pad":
+            sizes = zip(weight.shape, operands[0].shape, strict=True)
+            return np.pad(operands[0], [(0, wanted - size) for wanted, size in sizes])
         case "concat":
             return np.concatenate(operands, axis=weight.indices[0])
 

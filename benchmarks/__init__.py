@@ -1,0 +1,1 @@
+"""Timings beside the peers; docs/benchmarks.md says how to run them."""
