@@ -14,7 +14,7 @@ from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass, RemoveUnus
 
 from publisher import events
 from publisher.builder import adoption_signature as signature
-from publisher.builder.adoption_graph import Adopted, adopt
+from publisher.builder.adoption_graph import Adopted, adopt, reporting_invalid
 from publisher.builder.adoption_halving import halve
 from publisher.builder.adoption_references import OriginalReferences
 from publisher.builder.component import Job
@@ -33,7 +33,10 @@ from publisher.template import GraphSpec, Template, Weight
 
 _OLDEST_OPSET = 13
 _FROM_CHECKPOINT = "Build from the checkpoint that it was made from."
-_REPACKED = "Repacked from an existing ONNX graph, which is the reference of its checks."
+_REPACKED = (
+    "Repacked from an existing ONNX graph, which is the reference of its checks. It keeps that graph's "
+    "limits; many exported UNets take only multiples of 64 pixels."
+)
 
 
 def _is_half(graph: onnx.GraphProto) -> bool:
@@ -49,7 +52,9 @@ def fitted_variant(export: Export, variant: Variant, check: CheckLevel) -> Varia
         asked = variant.opset != target.default_opset and variant.opset != opset
         if asked or not _OLDEST_OPSET <= opset <= target.opsets[-1]:
             wanted = variant.opset if asked else f"{_OLDEST_OPSET} to {target.opsets[-1]}"
-            raise BuildError(f"{graph.label} has opset {opset}, and this variant needs {wanted}. {_FROM_CHECKPOINT}")
+            raise BuildError(
+                f"{graph.label} has opset {opset}, and this variant needs {wanted}. {_FROM_CHECKPOINT}"
+            )
         opsets.add(opset)
         precision, is_half = precisions.get(component, variant.precision), _is_half(model.graph)
         if precision == "int8" or (precision == "fp32" and is_half):
@@ -62,28 +67,37 @@ def fitted_variant(export: Export, variant: Variant, check: CheckLevel) -> Varia
             precisions[component] = "fp32"
         for value in model.graph.input:
             sides = [side.dim_value for side in value.type.tensor_type.shape.dim[2:]]
-            if value.name.endswith("sample") and len(sides) == 2 and all(sides):
+            if value.name in ("sample", "latent_sample") and len(sides) == 2 and all(sides):
                 scale = 1 if component == "vae_encoder" else 8
                 size = (sides[1] * scale, sides[0] * scale)
     if variant.batch or variant.size not in (None, size):
-        raise BuildError(f"An ONNX pipeline keeps its shapes, so `size` and `batch` do not apply. {_FROM_CHECKPOINT}")
+        raise BuildError(
+            f"An ONNX pipeline keeps its shapes, so `size` and `batch` do not apply. {_FROM_CHECKPOINT}"
+        )
     return variant.model_copy(update={"opset": max(opsets), "size": size, "precisions": precisions})
 
 
 @dataclass(frozen=True)
 class AdoptionJob(Job):
-    checkpoint: Export
     _made: dict[str, tuple[Template, Mapping[str, StoredTensor]]] = field(default_factory=dict)
+
+    @property
+    def _export(self) -> Export:
+        assert isinstance(self.checkpoint, Export)
+        return self.checkpoint
 
     def plan(self, spec: GraphSpec) -> tuple[Template, Mapping[str, StoredTensor]]:
         key = spec.model_dump_json()
         if key not in self._made:
-            with events.step(f"Reading {spec.component}"):
-                self._made[key] = _plan(self.checkpoint, spec)
+            with (
+                events.step(f"Reading {spec.component}"),
+                reporting_invalid(self._export.graphs[spec.component].label),
+            ):
+                self._made[key] = _plan(self._export, spec)
         return self._made[key]
 
     def references(self, spec: GraphSpec) -> References:
-        return OriginalReferences(self.checkpoint, spec, self.plan(spec)[0], self.check)
+        return OriginalReferences(self._export, spec, self.plan(spec)[0], self.check)
 
 
 def _plan(export: Export, spec: GraphSpec) -> tuple[Template, Mapping[str, StoredTensor]]:
@@ -170,7 +184,9 @@ def _fix_widths(inputs: dict[str, ir.Value], widths: dict[str, dict[int, Any]], 
 
 def _convert(adopted: Adopted, spec: GraphSpec, label: str) -> list[str]:
     graph = adopted.model.graph
-    if untyped := next((node for node in graph if any(v.type is None and v.uses() for v in node.outputs)), None):
+    if untyped := next(
+        (node for node in graph if any(v.type is None and v.uses() for v in node.outputs)), None
+    ):
         raise BuildError(
             f"{label} cannot be converted to fp16, because the result of its {untyped.op_type} has no known "
             f"type. {_FROM_CHECKPOINT}"

@@ -14,6 +14,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
+from onnx.shape_inference import InferenceError, infer_shapes
 from onnx_ir.passes import common as passes
 
 from publisher.artifact.external_data import fields
@@ -25,9 +26,11 @@ from publisher.template import WEIGHTS_FILE
 
 _GRAPH, _INITIALIZER = 7, 5
 # Smaller tensors may be shapes and axes, which a runtime needs inside the graph.
-_LARGEST_EMBEDDED = 1024
+LARGEST_EMBEDDED = 1024
 # Up to this size a tensor may be an attention mask, whose infinities are no damage.
 _LARGEST_MASK = 2**16
+
+_MALFORMED = (ValueError, TypeError, LookupError, AssertionError, RuntimeError, DecodeError, InferenceError)
 
 Array = NDArray[Any]
 
@@ -46,10 +49,11 @@ def placeholder(name: str, dtype: ir.DataType, shape: tuple[int, ...]) -> ir.Ext
 
 
 @contextmanager
-def _invalid(label: str) -> Iterator[None]:
+def reporting_invalid(label: str) -> Iterator[None]:
+    """The ONNX libraries meet a malformed graph with whatever error comes first."""
     try:
         yield
-    except (ValueError, TypeError, DecodeError, RuntimeError, onnx.shape_inference.InferenceError) as error:
+    except _MALFORMED as error:
         raise SourceError(f"{label} is not a valid ONNX model: {error.__cause__ or error}") from error
 
 
@@ -58,8 +62,8 @@ def _read(path: Path, offset: int, size: int) -> Array:
 
 
 def _read_embedded(graph: ExportedGraph, start: int, end: int) -> Array:
-    with _invalid(graph.label):
-        proto = onnx.TensorProto.FromString(_read(graph.model, start, end - start).data)  # type: ignore[arg-type]
+    with reporting_invalid(graph.label):
+        proto = onnx.TensorProto.FromString(_read(graph.model, start, end - start).data)
         return onnx.numpy_helper.to_array(proto)
 
 
@@ -68,8 +72,8 @@ def _external_reader(graph: ExportedGraph, tensor: ir.ExternalTensor) -> Callabl
     dtype, shape, size = tensor.dtype.numpy(), tensor.shape.numpy(), tensor.nbytes
     if offset < 0 or offset + size > path.stat().st_size:
         raise SourceError(
-            f"The weights of {graph.label} are truncated: {tensor.name} ends at byte {offset + size:,}, and its "
-            f"file has {path.stat().st_size:,}. Download or copy it again."
+            f"The weights of {graph.label} are truncated: {tensor.name} ends at byte {offset + size:,}, "
+            f"and its file has {path.stat().st_size:,}. Download or copy it again."
         )
     return lambda: _read(path, offset, size).view(dtype).reshape(shape)
 
@@ -87,11 +91,15 @@ def _embedded_readers(graph: ExportedGraph, proto: onnx.ModelProto) -> dict[str,
     return {tensor.name: partial(_read_embedded, graph, *span) for tensor, span in pairs}
 
 
-def _detach_weights(graph: ExportedGraph, model: ir.Model, embedded: dict[str, Callable[[], Array]]) -> Adopted:
+def _detach_weights(
+    graph: ExportedGraph, model: ir.Model, embedded: dict[str, Callable[[], Array]]
+) -> Adopted:
     for node in model.graph.all_nodes():
         for name, attribute in node.attributes.items():
             if attribute.type == ir.AttributeType.TENSOR and isinstance(attribute.value, ir.ExternalTensor):
-                node.attributes[name] = ir.AttrTensor(name, ir.tensor(_external_reader(graph, attribute.value)()))
+                node.attributes[name] = ir.AttrTensor(
+                    name, ir.tensor(_external_reader(graph, attribute.value)())
+                )
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     passes.LiftSubgraphInitializersToMainGraphPass()(model)
     tensors = {}
@@ -100,10 +108,10 @@ def _detach_weights(graph: ExportedGraph, model: ir.Model, embedded: dict[str, C
         assert tensor is not None
         is_external = isinstance(tensor, ir.ExternalTensor)
         read = _external_reader(graph, tensor) if is_external else embedded.get(name, tensor.numpy)  # type: ignore[arg-type]
-        if tensor.nbytes <= _LARGEST_EMBEDDED or (tensor.nbytes <= _LARGEST_MASK and np.isinf(read()).any()):
+        if tensor.nbytes <= LARGEST_EMBEDDED or (tensor.nbytes <= _LARGEST_MASK and np.isinf(read()).any()):
             value.const_value = ir.tensor(read(), name=name)
         else:
-            tensors[name] = StoredTensor(tensor.shape.numpy(), read)
+            tensors[name] = StoredTensor(tuple(tensor.shape.numpy()), read)
             value.const_value = placeholder(name, tensor.dtype, tensors[name].shape)
     return Adopted(model, tensors)
 
@@ -117,7 +125,8 @@ def _values(graph: ir.Graph) -> Iterator[ir.Value]:
 def _clear_notes(model: ir.Model) -> None:
     """Exporters record stack traces, which hold local paths."""
     passes.ClearMetadataAndDocStringPass()(model)
-    for holder in (model, *_values(model.graph)):
+    holders: list[ir.Model | ir.Value] = [model, *_values(model.graph)]
+    for holder in holders:
         holder.doc_string = None
         holder.metadata_props.clear()
     model.graph.name = "main"
@@ -135,7 +144,7 @@ def _name_by_module(graph: ir.Graph) -> None:
 
 def _infer_types(model: ir.Model) -> None:
     """Types only: inferred shapes would be invented names that a runtime may take as promises."""
-    inferred = onnx.shape_inference.infer_shapes(ir.to_proto(model))
+    inferred = infer_shapes(ir.to_proto(model))
     types = {info.name: info.type.tensor_type.elem_type for info in inferred.graph.value_info}
     for value in _values(model.graph):
         if value.type is None and (element := types.get(value.name or "")):
@@ -144,14 +153,13 @@ def _infer_types(model: ir.Model) -> None:
 
 def adopt(graph: ExportedGraph) -> Adopted:
     proto = read_outline(graph.model)
-    with _invalid(graph.label):
-        model = ir.serde.deserialize_model(proto)
-        passes.RemoveInitializersFromInputsPass()(model)
-        if model.functions:
-            passes.InlinePass()(model)
-        model.graph.sort()
-        adopted = _detach_weights(graph, model, _embedded_readers(graph, proto))
-        _clear_notes(model)
-        _name_by_module(model.graph)
-        _infer_types(model)
+    model = ir.serde.deserialize_model(proto)
+    passes.RemoveInitializersFromInputsPass()(model)
+    if model.functions:
+        passes.InlinePass()(model)
+    model.graph.sort()
+    adopted = _detach_weights(graph, model, _embedded_readers(graph, proto))
+    _clear_notes(model)
+    _name_by_module(model.graph)
+    _infer_types(model)
     return adopted

@@ -10,7 +10,18 @@ from publisher.builder.adoption_graph import Adopted, placeholder
 from publisher.graph.emitter import FP16, FP32, Emitter, scope_of
 
 _PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
-_MOVING = {"Cast", "Concat", "Expand", "Flatten", "Gather", "GatherND", "Identity", "Pad", "Reshape", "Resize"}
+_MOVING = {
+    "Cast",
+    "Concat",
+    "Expand",
+    "Flatten",
+    "Gather",
+    "GatherND",
+    "Identity",
+    "Pad",
+    "Reshape",
+    "Resize",
+}
 _MOVING |= {"Slice", "Split", "Squeeze", "Transpose", "Unsqueeze", "Where"}
 _ELEMENTWISE = {"Add", "Div", "Erf", "Gelu", "Mul", "Relu", "Sigmoid", "Softmax", "Sub", "Tanh"}
 # Every other operator stays in fp32, and so do the squares, means and roots of a norm that is spelled out.
@@ -43,7 +54,7 @@ def _fits(value: ir.Value) -> bool:
     if value.const_value is None or isinstance(value.const_value, ir.ExternalTensor):
         return True
     peak = float(np.abs(value.const_value.numpy()).max(initial=0))
-    return peak == 0 or _RANGE.smallest_normal <= peak <= _RANGE.max
+    return peak == 0 or float(_RANGE.smallest_normal) <= peak <= float(_RANGE.max)
 
 
 def _attention_scores(graph: ir.Graph) -> set[ir.Node]:
@@ -90,7 +101,7 @@ def _narrowed_constant(adopted: Adopted, value: ir.Value) -> ir.Value:
         tensor = placeholder(name, FP16, stored.shape)
     else:
         tensor = ir.tensor(tensor.numpy().astype(np.float16), name=name)
-    narrowed = ir.val(name, FP16, tensor.shape, const_value=tensor)
+    narrowed = ir.val(name, FP16, tensor.shape.numpy(), const_value=tensor)
     adopted.model.graph.register_initializer(narrowed)
     return narrowed
 
@@ -105,14 +116,18 @@ def halve(adopted: Adopted, is_kept: Callable[[str], bool], *, wide_scores: bool
             if value not in narrowed:
                 with emit.before(node):
                     narrowed[value] = (
-                        _narrowed_constant(adopted, value) if value.is_initializer() else emit.cast(value, FP16)
+                        _narrowed_constant(adopted, value)
+                        if value.is_initializer()
+                        else emit.cast(value, FP16)
                     )
             node.replace_input_with(at, narrowed[value])
         if node.op_type == "Cast":
             node.attributes["to"] = ir.AttrInt64("to", int(FP16))
         for output in node.outputs:
             output.dtype = FP16
-            wide_uses = [(user, at) for user, at in output.uses() if user not in halved and user.op_type != "Shape"]
+            wide_uses = [
+                (user, at) for user, at in output.uses() if user not in halved and user.op_type != "Shape"
+            ]
             if wide_uses:
                 with emit.after(node):
                     widened = emit.cast(output, FP32)

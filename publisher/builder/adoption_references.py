@@ -11,8 +11,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from publisher import events
+from publisher.builder.adoption_graph import LARGEST_EMBEDDED
 from publisher.builder.adoption_signature import distribution_of, last_result
 from publisher.checks.probes import Arrays, Case, Probe, noise
 from publisher.checks.references import References
@@ -43,10 +45,16 @@ def _point_at_data(proto: onnx.ModelProto, graph: ExportedGraph) -> Path:
     """onnxruntime follows no link out of a folder, so name the real files from the folder that holds all."""
     real = {location: path.resolve() for location, path in graph.data.items()}
     root = Path(os.path.commonpath([path.parent for path in real.values()] or [graph.model.parent]))
-    for tensor in _tensors_of(proto.graph):
-        for entry in tensor.external_data:
-            if entry.key == "location":
-                entry.value = real[entry.value].relative_to(root).as_posix()
+    for tensor in filter(uses_external_data, _tensors_of(proto.graph)):
+        info = ExternalDataInfo(tensor)
+        file, size = real[info.location], ir.serde.deserialize_tensor(tensor).nbytes
+        if size > LARGEST_EMBEDDED:
+            for entry in tensor.external_data:
+                entry.value = file.relative_to(root).as_posix() if entry.key == "location" else entry.value
+        else:
+            tensor.raw_data = np.fromfile(file, np.uint8, size, offset=info.offset or 0).tobytes()
+            tensor.data_location = onnx.TensorProto.DEFAULT
+            del tensor.external_data[:]
     return root
 
 
@@ -87,14 +95,19 @@ class _Original:
             return self._run(inputs)
         rows = [
             self._run(
-                {name: array.take([row] if shapes[name] else row, 0, mode="clip") for name, array in inputs.items()}
+                {
+                    name: array.take([row] if shapes[name] else row, 0, mode="clip")
+                    for name, array in inputs.items()
+                }
             )
             for row in range(batch)
         ]
         return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
 
     def _run(self, inputs: Arrays) -> Arrays:
-        feed = {name: np.asarray(inputs[name], dtype_of(value).numpy()) for name, value in self._inputs.items()}
+        feed = {
+            name: np.asarray(inputs[name], dtype_of(value).numpy()) for name, value in self._inputs.items()
+        }
         try:
             results = self._session.run(None, feed)
         except Exception as error:  # onnxruntime's errors have no base class of their own.
@@ -147,7 +160,10 @@ class OriginalReferences(References):
         """One graph's weights are in memory at a time."""
         if self._original is None or self._original[0] != component:
             self._original = None
-            self._original = component, _Original(component, self._graphs[component], TARGETS[self._spec.target])
+            self._original = (
+                component,
+                _Original(component, self._graphs[component], TARGETS[self._spec.target]),
+            )
         return self._original[1]
 
     def _latents(self, probe: Probe) -> NDArray[Any]:

@@ -42,7 +42,7 @@ def distribution_of(encoder: ir.Graph) -> ir.Value | None:
 
 
 def output_mean(encoder: ir.Graph, channels: int, label: str) -> None:
-    """Makes the outputs the mean and the whole distribution, which leaves any sampling in the graph unused."""
+    """Output the mean and the whole distribution, which leaves any sampling in the graph unused."""
     parameters, sample = distribution_of(encoder), encoder.inputs[0]
     if parameters is None or sample.shape is None or sample.shape.rank() != 4:
         raise SourceError(f"{label} is not a VAE encoder.")
@@ -52,8 +52,13 @@ def output_mean(encoder: ir.Graph, channels: int, label: str) -> None:
     emit.scope = "mean"
     mean = emit.op("Slice", parameters, emit.ints(0), emit.ints(channels), emit.ints(1))
     batch, _, *sides = sample.shape
-    sides = [side // 8 if isinstance(side, int) else ir.SymbolicDim(side.value and f"{side} / 8") for side in sides]
-    for value, name, width in ((mean, "latent_sample", channels), (parameters, "latent_parameters", 2 * channels)):
+    sides = [
+        side // 8 if isinstance(side, int) else ir.SymbolicDim(side.value and f"{side} / 8") for side in sides
+    ]
+    for value, name, width in (
+        (mean, "latent_sample", channels),
+        (parameters, "latent_parameters", 2 * channels),
+    ):
         value.name, value.shape = name, ir.Shape([batch, width, *sides])
     encoder.outputs[:] = [mean, parameters]
 
@@ -81,7 +86,11 @@ def retype_input(graph: ir.Graph, value: ir.Value, dtype: ir.DataType) -> None:
     with emit.before(graph[0]):
         inside = emit.cast(value, former)
     for user, at in uses:
-        if user.op_type == "Cast" and user.outputs[0].dtype == dtype and not user.outputs[0].is_graph_output():
+        if (
+            user.op_type == "Cast"
+            and user.outputs[0].dtype == dtype
+            and not user.outputs[0].is_graph_output()
+        ):
             user.outputs[0].replace_all_uses_with(value)
         else:
             user.replace_input_with(at, value if user.op_type == "Shape" else inside)

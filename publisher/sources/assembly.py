@@ -1,7 +1,7 @@
 """A recipe's source and its changes, put together as one checkpoint."""
 
 from publisher.artifact.manifest import Lineage
-from publisher.checkpoint import Checkpoint, Network
+from publisher.checkpoint import SCHEDULER_FILE, Checkpoint, Network
 from publisher.errors import SourceError
 from publisher.families import FAMILIES, NETWORK_OF
 from publisher.recipe.spec import Recipe
@@ -13,6 +13,8 @@ from publisher.sources.lora import with_loras
 from publisher.sources.pinning import locate, locate_config, source_networks
 from publisher.sources.places import Place, reporting_file_errors
 from publisher.sources.single_file import SingleFile
+
+_NEED_WEIGHTS = ("vae", "loras", "clip_skip")
 
 
 def assemble(recipe: Recipe, lineage: Lineage) -> Checkpoint:
@@ -33,9 +35,8 @@ def assemble(recipe: Recipe, lineage: Lineage) -> Checkpoint:
 
 
 def _refuse_pipeline_fields(recipe: Recipe, place: Place) -> None:
-    fields = {"vae": recipe.vae, "loras": recipe.loras, "clip_skip": recipe.clip_skip}
-    fields |= {"scheduler": recipe.scheduler, "prediction_type": recipe.source.prediction_type}
-    if given := [name for name, value in {**fields, "ema": recipe.source.ema}.items() if value]:
+    fields = dict(recipe) | dict(recipe.source)
+    if given := [name for name in (*_NEED_WEIGHTS, "scheduler", "prediction_type", "ema") if fields[name]]:
         raise SourceError(f"{place} is a lone VAE, to which `{given[0]}` does not apply. Remove the field.")
     _require_components(recipe, place, ["vae"])
 
@@ -58,7 +59,7 @@ def _complete(recipe: Recipe, blueprint: Blueprint, folder: Place) -> str:
     """Add a pipeline folder's licence and the recipe's scheduler, and give its family."""
     blueprint.files |= _upstream_licences(recipe, folder)
     kind = blueprint.scheduler.get("prediction_type")
-    stated = Prediction(str(kind), f"its {configs.SCHEDULER_FILE} says so") if kind else None
+    stated = Prediction(str(kind), f"its {SCHEDULER_FILE} says so") if kind else None
     blueprint.set_scheduler(changes.scheduler_for(recipe, blueprint.scheduler, stated, zero_snr=False))
     _require_components(recipe, folder, list(blueprint.configs))
     official = (family.name for family in FAMILIES.values() if family.repo == recipe.source.repo)
@@ -66,8 +67,7 @@ def _complete(recipe: Recipe, blueprint: Blueprint, folder: Place) -> str:
 
 
 def _from_export(recipe: Recipe, lineage: Lineage, folder: Place) -> Checkpoint:
-    fields = {"vae": recipe.vae, "loras": recipe.loras, "clip_skip": recipe.clip_skip, "samples": recipe.samples}
-    if given := [name for name, value in fields.items() if value]:
+    if given := [name for name in (*_NEED_WEIGHTS, "samples") if getattr(recipe, name)]:
         raise SourceError(
             f"{folder} is an ONNX pipeline, and `{given[0]}` needs the checkpoint that it was made from."
         )

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
+from publisher.checkpoint import SCHEDULER_FILE
 from publisher.errors import SourceError
 from publisher.sources import layout
 from publisher.sources.places import Place
@@ -14,7 +15,6 @@ from publisher.sources.places import Place
 Config = dict[str, Any]
 
 ABSENT = [None, None]
-SCHEDULER_FILE = "scheduler/scheduler_config.json"
 CLASSES = {
     "unet": ("UNet2DConditionModel",),
     "vae": ("AutoencoderKL",),

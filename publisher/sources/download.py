@@ -9,7 +9,7 @@ import httpx2
 import tenacity
 from filelock import FileLock
 
-from publisher import events
+from publisher import events, network
 from publisher.artifact.disk import require_space
 from publisher.cache import cache_area
 from publisher.errors import SourceError
@@ -17,17 +17,24 @@ from publisher.sources.hashes import hash_of
 from publisher.sources.links import file_name_of, public_url
 from publisher.sources.places import Listing
 
-TIMEOUT = 60
-
 
 def _is_passing(error: BaseException) -> bool:
     status = getattr(getattr(error, "response", None), "status_code", 0)
-    return isinstance(error, httpx2.TransportError) or status == 429 or status >= 500
+    is_ours = isinstance(error, httpx2.LocalProtocolError | httpx2.UnsupportedProtocol)
+    return (isinstance(error, httpx2.TransportError) and not is_ours) or status in (408, 429) or status >= 500
+
+
+def _pause(state: tenacity.RetryCallState) -> float:
+    response = getattr(state.outcome and state.outcome.exception(), "response", None)
+    asked = network.asked_wait(response) if response is not None else None
+    if asked:
+        events.notice(f"The server asks for a pause of {asked:.0f} s.")
+    return min(asked or 0.25 * 2.0**state.attempt_number, network.LONGEST_WAIT)
 
 
 retrying = tenacity.Retrying(
     retry=tenacity.retry_if_exception(_is_passing),
-    wait=tenacity.wait_exponential(multiplier=0.5),
+    wait=_pause,
     stop=tenacity.stop_after_attempt(5),
     reraise=True,
 )
@@ -92,7 +99,7 @@ def _download(url: str, partial: Path) -> None:
     """No cause is chained, since each holds the whole URL."""
     shown = public_url(url)
     try:
-        with httpx2.Client(follow_redirects=True, timeout=TIMEOUT) as client:
+        with httpx2.Client(follow_redirects=True, timeout=network.timeout()) as client:
             while not retrying(_continue, client, url, partial):
                 pass
             return
@@ -101,7 +108,8 @@ def _download(url: str, partial: Path) -> None:
         advice = "Put a valid token in the link" if status in (401, 403) else "Check the link"
         failure = f"{shown} answered {status}. {advice}, or download the file and name it in `path`."
     except httpx2.TransportError as error:
-        failure = f"Cannot download {shown}: {error or 'timed out'}. Running again resumes the download."
+        cause = network.redacted(str(error)) or "timed out"
+        failure = f"Cannot download {shown}: {cause}. Running again resumes the download."
     except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
         failure = f"Cannot download {shown}: {type(error).__name__}. Check the link."
     raise SourceError(failure)
@@ -112,7 +120,7 @@ def _continue(client: httpx2.Client, url: str, partial: Path) -> bool:
     start = partial.stat().st_size if partial.exists() else 0
     headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
     with client.stream("GET", url, headers=headers) as response:
-        if start and response.status_code == httpx2.codes.REQUESTED_RANGE_NOT_SATISFIABLE:
+        if start and response.status_code == 416:
             return True
         response.raise_for_status()
         resumes = start > 0 and response.headers.get("Content-Range", "").startswith(f"bytes {start}-")

@@ -16,7 +16,6 @@ from publisher.errors import SourceError
 
 Algorithm = Literal["sha256", "xxh3"]
 
-_HASHERS = {"sha256": hashlib.sha256, "xxh3": xxhash.xxh3_128}
 _WORTH_REMEMBERING = 4 * 2**20
 
 
@@ -33,7 +32,7 @@ def _wait_out_the_tick(status: os.stat_result) -> None:
 
 def hash_of(path: Path, algorithm: Algorithm, label: str | None = None) -> str:
     status = path.stat()
-    hasher = _HASHERS[algorithm]()
+    hasher = hashlib.sha256() if algorithm == "sha256" else xxhash.xxh3_128()
     if status.st_size < _WORTH_REMEMBERING:
         hasher.update(path.read_bytes())
         return hasher.hexdigest()

@@ -7,14 +7,15 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import httpx2
-from huggingface_hub import HfApi, RepoFile, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import tqdm
 
-from publisher import events
+from publisher import events, network
+from publisher.artifact.disk import require_space
 from publisher.cache import cache_area, key_of
 from publisher.errors import SourceError
 from publisher.families import FAMILIES
-from publisher.sources.download import TIMEOUT, retrying
+from publisher.sources.download import retrying
 from publisher.sources.hashes import hash_of
 from publisher.sources.places import Listing
 
@@ -30,6 +31,7 @@ _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 @contextmanager
 def _explained(repo: str, revision: str) -> Iterator[None]:
+    network.limit_hub_session()
     try:
         yield
     except errors.GatedRepoError:
@@ -59,13 +61,15 @@ def _explained(repo: str, revision: str) -> Iterator[None]:
             status = cause.response.status_code
             advice = f"To get access, {_LOG_IN}." if status in (401, 403) else "Try again later."
             raise SourceError(f"The Hub answered {status} for {repo}. {advice}") from None
-        raise SourceError(f"Cannot download from {repo}: {cause or error}") from None
+        if isinstance(cause, httpx2.LocalProtocolError | UnicodeEncodeError):
+            raise SourceError("The Hub token holds characters that no token has. Check HF_TOKEN.") from None
+        raise SourceError(network.redacted(f"Cannot download from {repo}: {cause or error}")) from None
 
 
 def commit_of(repo: str, revision: str | None) -> str:
     """Always asks, because the client's own look-ups fall back to stale local data."""
     with _explained(repo, revision or "main"):
-        commit = retrying(HfApi().model_info, repo, revision=revision, timeout=TIMEOUT).sha
+        commit = retrying(HfApi().model_info, repo, revision=revision, timeout=network.timeout()).sha
     if not commit:
         raise SourceError(f"The Hub names no commit for {repo}. Pin one in `revision`.")
     return commit
@@ -73,7 +77,7 @@ def commit_of(repo: str, revision: str | None) -> str:
 
 def license_of(repo: str, commit: str) -> str | None:
     with _explained(repo, commit):
-        card = retrying(HfApi().model_info, repo, revision=commit, timeout=TIMEOUT).card_data
+        card = retrying(HfApi().model_info, repo, revision=commit, timeout=network.timeout()).card_data
     return card.license if card and isinstance(card.license, str) else None
 
 
@@ -130,6 +134,8 @@ class Repository(Listing):
         if isinstance(cached, str) and self._is_intact(path, Path(cached)):
             return Path(cached)
         size = self._files[str(path)][0]
+        Path(constants.HF_HUB_CACHE).mkdir(parents=True, exist_ok=True)
+        require_space(Path(constants.HF_HUB_CACHE), size)
         for force in (isinstance(cached, str), True):
             with events.step(f"Downloading {self.label(path)}", size) as advance:
                 file = self._download(path, force, advance)

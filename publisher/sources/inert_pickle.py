@@ -26,6 +26,7 @@ class Persistent:
     id: Any
 
 
+_LONGEST_NAME = 200
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _SEQUENCE_SIZES = {"EMPTY_TUPLE": 0, "EMPTY_LIST": 0, "EMPTY_SET": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 
@@ -89,7 +90,7 @@ class _Machine:
             case "GLOBAL":
                 self.push(Global(argument.replace(" ", ".")))
             case "STACK_GLOBAL":
-                self.push(Global(".".join(self.pop(2))))
+                self.push(Global(".".join(part[:_LONGEST_NAME] for part in self.pop(2))))
             case "REDUCE" | "NEWOBJ":
                 self.push(Call(*self.pop(2)))
             case "NEWOBJ_EX":

@@ -33,11 +33,13 @@ class Export(Checkpoint):
 
 
 def read_blueprint(folder: Place, family: str | None, config_folder: Place | None) -> Blueprint:
-    """diffusers' own exports have no component configs, so those come from elsewhere, as for a single file."""
+    """diffusers' own exports have no component configs, so those are borrowed, as for a single file."""
     index = configs.read_index(folder)
     index["_class_name"] = str(index.get("_class_name")).removeprefix("ORT").replace("Onnx", "")
     configs.require_supported(folder, index)
-    blueprint = Blueprint(index, {}, configs.read_scheduler(folder, index), configs.carried_files(folder, index))
+    blueprint = Blueprint(
+        index, {}, configs.read_scheduler(folder, index), configs.carried_files(folder, index)
+    )
     for component, network in NETWORK_OF.items():
         if not layout.graph_file(folder / component):
             # optimum lists the safety checker and exports none, and the card should say that it is gone.
@@ -100,7 +102,8 @@ def _data_files(model: Place) -> dict[str, Place]:
         locations = sorted(external_locations(model.fetch()))
     except ValueError:
         raise SourceError(
-            f"{model} is not a whole ONNX model. If it was downloaded, or is a Git LFS pointer, fetch it again."
+            f"{model} is not a whole ONNX model. If it was downloaded, or is a Git LFS pointer, "
+            "fetch it again."
         ) from None
     folder = model.parent
     present = {file.path.relative_to(folder.path): file for file in layout.files_below(folder)}

@@ -14,7 +14,7 @@ from publisher.errors import SourceError
 from publisher.sources.hashes import hash_of
 from publisher.units import format_size
 
-MAX_TEXT_SIZE = 32 * 2**20
+MAX_TEXT_SIZE = 32 * 10**6
 MAX_JSON_DEPTH = 32
 
 

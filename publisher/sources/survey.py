@@ -57,7 +57,9 @@ def _family_of_folder(folder: Place, source: Source, config_folder: Place | None
     return configs.family_of(configs.read_blueprint(folder, safety_checker=False))
 
 
-def _survey_file(file: SingleFile, source: Source, config_folder: Place | None, stated_license: str | None) -> Survey:
+def _survey_file(
+    file: SingleFile, source: Source, config_folder: Place | None, stated_license: str | None
+) -> Survey:
     if not file.unet:
         if not source.family:
             detection.lone_vae_config(file, source, config_folder)

@@ -19,7 +19,7 @@ from publisher.errors import SourceError
 from publisher.sources.hashes import state_of
 from publisher.sources.places import reporting_file_errors
 
-MAX_HEADER_SIZE = 32 * 2**20
+MAX_HEADER_SIZE = 32 * 10**6
 MAX_RANK = 8
 
 Array = NDArray[Any]

@@ -138,10 +138,10 @@ def _extent(file: WeightsFile, name: str, value: Any, storages: Mapping[str, _St
     match value:
         case Call(
             Global(function),
-            [Persistent(["storage", Global(kind), str(key), *_]), offset, shape, strides, *rest],
+            [Persistent(["storage", Global(kind), str(key), *_]), offset, shape, strides, *_] as arguments,
         ) if function.startswith("torch._utils._rebuild_tensor"):
             # Types newer than storage classes come as a later argument.
-            kind = next((item.name for item in rest[:4] if isinstance(item, Global)), kind)
+            kind = next((item.name for item in arguments[4:8] if isinstance(item, Global)), kind)
         case _:
             return None
     if not all(map(are_counts, ([offset], shape, strides))) or len(shape) != len(strides):

@@ -92,3 +92,17 @@ def test_what_cannot_be_had_says_what_to_do(remote, tiny, source, message):
     remote.seed(REPO, {"a.ckpt": b"a", "b.ckpt": b"b"})
     with pytest.raises(SourceError, match=message):
         opened(source)
+
+
+def test_a_stalled_listing_times_out_and_is_asked_again(remote, tiny, monkeypatch):
+    monkeypatch.setenv("PUBLISHER_TIMEOUT", "0.5")
+    commit = remote.seed(REPO, tiny("vae"))
+    remote.inject("tree", "stall")
+    assert opened({"repo": REPO, "revision": commit}).networks
+
+
+def test_a_malformed_token_is_not_shown(remote, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "my\x0bsecret\u2026")
+    with pytest.raises(SourceError, match="Check HF_TOKEN") as failure:
+        opened({"repo": REPO})
+    assert "secret" not in str(failure.value)
