@@ -17,6 +17,7 @@ from publisher.registry.repository import Repository
 # By name, because PUBLISHER_CACHE may point at a folder that holds other things too.
 _REBUILDABLE = (
     "archives",
+    "cards",
     "components",
     "copies",
     "downloads",

@@ -1,7 +1,9 @@
 """Publishing: plan, prove write access, then build, check and release one variant after another."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,10 +12,12 @@ from publisher.artifact.bundle import Bundle
 from publisher.artifact.documents import MANIFEST, SIGNATURE, documents_of, parse_manifest
 from publisher.artifact.ledger import NAMESPACE_MARK, Release
 from publisher.artifact.manifest import Manifest
+from publisher.artifact.parallel import Workers, results_of
 from publisher.artifact.signing import Signer
 from publisher.errors import PublisherError
 from publisher.planner import Decision, Model, Recipes, load_job, plan
-from publisher.planner.decisions import card_of, description_of, inputs_of
+from publisher.planner.cards import card_of, description_of, own_card
+from publisher.planner.decisions import inputs_of
 from publisher.recipe.spec import CheckLevel
 from publisher.registry.branch import settle
 from publisher.registry.comparison import compare_manifests
@@ -132,11 +136,21 @@ def _foreseen(decision: Decision) -> Outcome:
 def _carry_out(model: Model, decisions: list[Decision], settings: _Settings) -> list[Outcome]:
     outcomes = {one.tag: _touch_up(one) for one in decisions if one.action != "build"}
     builds = {one.tag: one for one in decisions if one.action == "build"}
-    try:
-        for tag, built in _build(model, list(builds.values()), settings):
-            outcomes[tag] = _release(builds[tag], built, settings)
-    except (PublisherError, OSError) as error:
-        outcomes = {tag: _outcome(one, "failed", str(error)) for tag, one in builds.items()} | outcomes
+    releases: dict[str, Future[Outcome]] = {}
+    with Workers(1) as uploader:
+        try:
+            for tag, built in _build(model, list(builds.values()), settings):
+                results_of(list(releases.values())[-1:])
+                finish = functools.partial(_release, builds[tag], built, settings)
+                # A variant goes up while the next is built, unless that takes disk space that is short,
+                # or rewrites cached files that both share.
+                if settings.free_disk or settings.rebuild or len(releases) == len(builds) - 1:
+                    outcomes[tag] = finish()
+                else:
+                    releases[tag] = uploader.submit(finish)
+        except (PublisherError, OSError) as error:
+            outcomes = {tag: _outcome(one, "failed", str(error)) for tag, one in builds.items()} | outcomes
+        outcomes |= zip(releases, results_of(list(releases.values())), strict=True)
     return [outcomes[decision.tag] for decision in decisions]
 
 
@@ -149,9 +163,10 @@ def _build(
 
     lineage, tags = decisions[0].lineage, [decision.tag for decision in decisions]
     assert lineage is not None
-    for tag, built in builder.build_bundles(
+    bundles = builder.build_bundles(
         model.recipe, tags, lineage, check=settings.check, rebuild=settings.rebuild
-    ):
+    )
+    for tag, built in bundles:
         yield tag, built
         if settings.free_disk and isinstance(built, Bundle):
             builder.discard(built)
@@ -198,9 +213,7 @@ def _release(decision: Decision, built: Bundle | PublisherError, settings: _Sett
 def _offer(decision: Decision, bundle: Bundle, settings: _Settings) -> Offer:
     model, manifest, signer = decision.model, bundle.manifest, settings.signer
     assert decision.lineage is not None
-    documents = documents_of(
-        manifest, card_of(model, manifest, model.repository.registry.repo_id(manifest.name))
-    )
+    documents = documents_of(manifest, own_card(model, manifest))
     parse_manifest(documents[MANIFEST])  # What a pull would refuse is never published.
     if signer:
         documents[SIGNATURE] = signer.sign(documents[MANIFEST])
@@ -223,10 +236,9 @@ def _drift(decision: Decision, built: Manifest) -> tuple[str, ...]:
 def _refresh_overview(model: Model, decisions: list[Decision], replace_card: bool) -> list[Outcome]:
     """Also when no variant changed: an alias may have, or an earlier run may have stopped short of this."""
     try:
-        if update_overview(model.repository, model.aliases, replace_card=replace_card) and not any(
-            map(_has_work, decisions)
-        ):
-            return [Outcome(model.recipe.name, OVERVIEW, "updated", "the overview card or an alias changed")]
+        changed = update_overview(model.repository, model.aliases, replace_card=replace_card)
     except (PublisherError, OSError) as error:
         return [Outcome(model.recipe.name, OVERVIEW, "failed", str(error))]
+    if changed and not any(map(_has_work, decisions)):
+        return [Outcome(model.recipe.name, OVERVIEW, "updated", "the overview card or an alias changed")]
     return []

@@ -135,7 +135,7 @@ def hub_site(workplace, hub, pauses):
 
 
 @pytest.fixture
-def real_site(workplace, monkeypatch):
+def real_hub_site(workplace, monkeypatch):
     from huggingface_hub import HfApi, constants
 
     monkeypatch.setenv("HF_TOKEN", os.environ["PUBLISHER_TEST_TOKEN"])
@@ -150,7 +150,7 @@ def site(request):
     return request.getfixturevalue(f"{request.param}_site")
 
 
-@pytest.fixture(params=["folder", "hub", *(["real"] if _REAL_NAMESPACE else [])])
+@pytest.fixture(params=["folder", "hub", *(["real_hub"] if _REAL_NAMESPACE else [])])
 def any_site(request):
     return request.getfixturevalue(f"{request.param}_site")
 

@@ -18,7 +18,6 @@ from publisher.artifact.documents import (
 )
 from publisher.artifact.manifest import FileEntry, Manifest
 from publisher.artifact.staging import staging
-from publisher.cache import key_of
 from publisher.errors import PublisherError, VerificationError
 from publisher.families import NETWORK_OF
 from publisher.recipe.names import choices_hint
@@ -101,9 +100,9 @@ def write_artifact(bundle: Bundle, card: str, destination: Path) -> None:
     documents = documents_of(manifest, card)
     entries = manifest.files | manifest.card_files
     size = sum(entry.size for entry in entries.values())
-    require_replaceable(destination)
-    with staging(destination, key_of(sorted(entries))) as stage:
+    with staging(destination, "build") as stage:
         try:
+            require_replaceable(stage.destination)
             shutil.rmtree(stage.folder)
             stage.folder.mkdir()
             require_space(stage.folder, size)

@@ -4,6 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import AwareDatetime, Field, model_validator
 
+from publisher.artifact.documents import CARD, CHECKSUMS, MANIFEST, SIGNATURE
 from publisher.artifact.manifest import FORMAT_VERSION, FileEntry, Record
 
 NAMESPACE_MARK = "xNAMESPACEx"
@@ -44,9 +45,12 @@ class Ledger(Record):
     portable_card: str = ""
 
     @model_validator(mode="after")
-    def _lists_current(self) -> Self:
+    def _is_consistent(self) -> Self:
         if self.find(self.current) is None:
             raise ValueError("the current release is not among the releases")
+        # The ledger is not signed, so it must have no say about the files that the manifest lists.
+        if self.documents.keys() - {MANIFEST, CHECKSUMS, CARD, SIGNATURE}:
+            raise ValueError("it lists other files than an artifact's documents")
         return self
 
     def find(self, number: int) -> Release | None:

@@ -6,8 +6,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
-
 from publisher.errors import PublisherError
 
 
@@ -51,6 +49,8 @@ class Staging:
 @contextmanager
 def staging(destination: Path, key: str) -> Iterator[Staging]:
     """Hold the destination against other processes. A failure keeps the staged files for the next run."""
+    from filelock import FileLock
+
     destination = destination.resolve()
     if destination.is_mount() or Path.cwd().is_relative_to(destination):
         raise PublisherError(

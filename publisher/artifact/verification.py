@@ -2,6 +2,7 @@
 
 import hashlib
 import posixpath
+import re
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,11 +17,11 @@ from publisher.artifact.external_data import external_locations
 from publisher.artifact.folder import files_for, held_components, read_document, read_manifest, unlisted_files
 from publisher.artifact.ledger import Ledger
 from publisher.artifact.manifest import FileEntry, Manifest
-from publisher.artifact.parallel import Advance, for_each_file, reported
+from publisher.artifact.parallel import for_each_file, reported
 from publisher.errors import VerificationError
 
 # What git and huggingface_hub keep in a folder that they download.
-_BOOKKEEPING = (".gitattributes", ".git/", ".cache/huggingface/")
+_BOOKKEEPING = re.compile(r"\.gitattributes|\.git/.*|\.cache/huggingface/.*")
 
 
 @dataclass(frozen=True, order=True)
@@ -63,12 +64,12 @@ def verify_folder(folder: Path) -> Report:
         found.append(Difference(CARD, "missing"))
     unchecked = [path for path in manifest.files.keys() - expected.keys() if (folder / path).exists()]
     extra = [*unlisted_files(folder, manifest), *unchecked]
-    found += [Difference(path, "extra") for path in extra if not path.startswith(_BOOKKEEPING)]
+    found += [Difference(path, "extra") for path in extra if not _BOOKKEEPING.fullmatch(path)]
     return Report(manifest, components, tuple(sorted(found)))
 
 
 def compare_files(folder: Path, expected: Mapping[str, FileEntry], label: str) -> list[Difference]:
-    def compare(path: str, advance: Advance) -> Difference | None:
+    def compare(path: str) -> Difference | None:
         if not (folder / path).is_file():
             return Difference(path, "missing")
         size = (folder / path).stat().st_size
@@ -77,7 +78,7 @@ def compare_files(folder: Path, expected: Mapping[str, FileEntry], label: str) -
         return compare_content(path, reported(chunks_of(folder / path), advance), expected[path])
 
     with events.step(label, sum(entry.size for entry in expected.values())) as advance:
-        return [found for found in for_each_file(compare, expected, advance) if found]
+        return [found for found in for_each_file(compare, expected) if found]
 
 
 def compare_content(path: str, chunks: Iterable[bytes], entry: FileEntry) -> Difference | None:

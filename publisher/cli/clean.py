@@ -53,7 +53,7 @@ def cache(unused: float, pulled: bool, yes: bool, dry_run: bool, as_json: bool) 
     from publisher.cleaner import cache_removals
 
     removals = cache_removals(unused, pulled)
-    _remove(removals, [f"{len(removal.items)} entries" for removal in removals], yes, dry_run, as_json)
+    _remove(removals, [f"entries: {len(removal.items)}" for removal in removals], yes, dry_run, as_json)
 
 
 @command.command()

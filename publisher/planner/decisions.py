@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from publisher import build_key, sources
-from publisher.artifact.checksums import entry_of
-from publisher.artifact.documents import CARD, MANIFEST, encode
+from publisher.artifact.documents import CARD
 from publisher.artifact.manifest import Lineage, Manifest
 from publisher.artifact.signing import Signer
 from publisher.cache import key_of
 from publisher.errors import PublisherError, RegistryError, VerificationError
+from publisher.planner.cards import is_own_card
 from publisher.planner.job import Job, Model
 from publisher.recipe.spec import CheckLevel
 from publisher.registry.branch import require_own_branch
@@ -92,23 +92,6 @@ def _pin(model: Model) -> Lineage | Exception:
         return error
 
 
-def card_of(model: Model, manifest: Manifest, repo_id: str | None) -> str:
-    # Imported here: a plan for a first publish renders nothing, and is the faster for it.
-    from publisher.artifact.card import render_card
-
-    return render_card(manifest, model.recipe.card, repo_id)
-
-
-def description_of(model: Model, manifest: Manifest) -> tuple[Manifest, dict[str, bytes]]:
-    """The documents that a change of the recipe's card or licence alters."""
-    documents = {}
-    if manifest.license != model.recipe.license:
-        manifest = manifest.model_copy(update={"license": model.recipe.license})
-        documents[MANIFEST] = encode(manifest)
-    documents[CARD] = card_of(model, manifest, model.repository.registry.repo_id(manifest.name)).encode()
-    return manifest, documents
-
-
 def inputs_of(model: Model, tag: str, lineage: Lineage, check: CheckLevel) -> dict[str, str]:
     return {
         name: key_of(part) for name, part in build_key.key_parts(model.recipe, tag, lineage, check).items()
@@ -147,13 +130,20 @@ def _compare(
     # Only a build is signed: signing what the registry serves would vouch for whoever can write to it.
     if identity and identity != ledger.signer:
         return "build", "signed by another signer" if ledger.signer else "not signed yet"
-    _, documents = description_of(model, manifest)
-    if MANIFEST in documents and ledger.signer:
-        return "build", "the licence changed, and the signature covers it"
-    if any(entry_of(data) != ledger.documents.get(name) for name, data in documents.items()):
+    if manifest.license != model.recipe.license:
+        return (
+            "build" if ledger.signer else "card"
+        ), "the licence changed"  # A signature covers the licence.
+    if not is_own_card(model, manifest, ledger.documents.get(CARD)):
         return "card", "the card changed"
     if not head.is_tagged:
         return "tag", f"r{ledger.current} is committed and not yet tagged"
+    # A branch that is past its release's tag may have been edited on the Hub's site, which pulls refuse.
+    if head.commit != model.repository.refs.tags[release_tag(tag, ledger.current)]:
+        try:
+            head.document(CARD)
+        except VerificationError as error:
+            return "fail", f"{error} Text of your own belongs in the recipe's `card`."
     return "skip", f"r{ledger.current} is up to date"
 
 

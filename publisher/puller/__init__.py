@@ -17,7 +17,7 @@ from publisher.errors import PublisherError, RecipeError
 from publisher.puller import choice, copies
 from publisher.puller.delivery import Edition, deliver
 from publisher.registry.reference import Destination, Reference, release_tag
-from publisher.registry.repository import Repository, locate
+from publisher.registry.repository import Repository, locate, require_name
 from publisher.registry.transfer import compare_tree, stream_of
 
 
@@ -78,6 +78,7 @@ def fulfil(request: Request, dry_run: bool = False) -> Pulled:
     manifest = edition.manifest
     components = select_components(manifest, request.components)
     if request.signer:
+        require_name(manifest, repository.model, edition.tag)
         request.signer.check(edition.documents, edition.name)
     if request.runnable and (why := choice.obstacle_to(manifest)):
         raise PublisherError(f"{edition.name} cannot run on this machine. {why}")
@@ -108,8 +109,6 @@ def _from_registry(repository: Repository, reference: Reference, request: Reques
     else:
         snapshot = repository.resolve(reference)
     refuse(snapshot, compare_tree(snapshot))
-    if request.signer:
-        snapshot.require_own_name()
     # A moving tag keeps one folder, which each pull brings up to date; a pinned release has its own.
     pinned = reference.number is not None or reference.digest is not None
     name = release_tag(snapshot.tag, snapshot.ledger.current) if pinned else snapshot.tag

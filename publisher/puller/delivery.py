@@ -8,16 +8,14 @@ from pathlib import Path
 from typing import Self
 
 from publisher import events
-from publisher.artifact.checksums import sha256sums
+from publisher.artifact.checksums import entry_of
 from publisher.artifact.disk import chunks_of, files_in
 from publisher.artifact.documents import (
-    CARD,
-    CHECKSUMS,
     DOCUMENTS,
     LEDGER,
     MANIFEST,
     PARTIAL,
-    SIGNATURE,
+    decode,
     parse_manifest,
 )
 from publisher.artifact.folder import (
@@ -27,6 +25,7 @@ from publisher.artifact.folder import (
     read_manifest,
     require_replaceable,
 )
+from publisher.artifact.ledger import Ledger
 from publisher.artifact.manifest import FileEntry, Manifest
 from publisher.artifact.staging import staging
 from publisher.artifact.verification import Difference, compare_files, refuse, unsafe_graphs
@@ -48,14 +47,17 @@ class Edition:
 
     @classmethod
     def of_folder(cls, name: str, tag: str, folder: Path) -> Self:
-        found = {
-            document: read_document(folder, document) for document in (MANIFEST, CARD, LEDGER, SIGNATURE)
-        }
-        documents = {document: data for document, data in found.items() if data is not None}
-        if lost := {MANIFEST, LEDGER} - documents.keys():
-            raise VerificationError(f"{folder} has lost {', '.join(lost)}. Pull it again without --offline.")
-        manifest = parse_manifest(documents[MANIFEST])
-        documents[CHECKSUMS] = sha256sums(manifest.files)
+        ledger = read_document(folder, LEDGER)
+        if ledger is None:
+            raise VerificationError(f"{folder} has lost {LEDGER}. Pull it again without --offline.")
+        entries = decode(Ledger, ledger, LEDGER).documents
+        documents = {document: read_document(folder, document) or b"" for document in entries}
+        refuse(
+            folder,
+            [Difference(one, "changed") for one in entries if entry_of(documents[one]) != entries[one]],
+        )
+        manifest = parse_manifest(documents.get(MANIFEST, b""))
+        documents[LEDGER] = ledger
 
         def stream(path: str, offset: int) -> Generator[bytes, None, None]:
             if not (folder / path).is_file():
@@ -74,21 +76,17 @@ def deliver(
 ) -> tuple[tuple[str, ...], int]:
     """The components that the folder then holds, and the bytes that it lacked."""
     manifest = edition.manifest
-    if (previous := require_replaceable(folder)) and (previous.name, previous.tag) == (
-        manifest.name,
-        manifest.tag,
-    ):
-        # Pulling one more component adds to the folder.
-        held = held_components(folder, previous)
-        wanted = tuple(name for name in manifest.components if name in wanted or name in held)
-    files, documents = files_for(manifest, wanted), dict(edition.documents)
-    if len(wanted) < len(manifest.components):
-        documents[PARTIAL] = "".join(f"{name}\n" for name in wanted).encode()
     if dry_run:
+        wanted = _with_held(folder, manifest, wanted)
+        files = files_for(manifest, wanted)
         before_download()
         return wanted, sum(files[path].size for path in files.keys() - _intact(folder, files, edition.name))
 
-    with staging(folder, key_of(manifest.digest, sorted(files), sorted(documents))) as stage:
+    with staging(folder, key_of(manifest.digest, wanted, sorted(edition.documents))) as stage:
+        wanted = _with_held(folder, manifest, wanted)
+        files, documents = files_for(manifest, wanted), dict(edition.documents)
+        if len(wanted) < len(manifest.components):
+            documents[PARTIAL] = "".join(f"{name}\n" for name in wanted).encode()
         intact = _intact(stage.previous, files, edition.name)
         lacking = {path: entry for path, entry in files.items() if path not in intact}
         if lacking:
@@ -102,8 +100,18 @@ def deliver(
             for name, data in documents.items():
                 stage.place(name).write_bytes(data)
             require_replaceable(folder)  # Again: a download takes long enough for files to appear.
+            for path in files_in(stage.folder) - lacking.keys() - documents.keys():
+                (stage.folder / path).unlink()  # An earlier run's, and not verified by this one.
             stage.hand_over(keep=intact)
     return wanted, sum(entry.size for entry in lacking.values())
+
+
+def _with_held(folder: Path, manifest: Manifest, wanted: tuple[str, ...]) -> tuple[str, ...]:
+    """Pulling one more component adds to the folder. Refuses a folder that holds the user's own files."""
+    previous = require_replaceable(folder)
+    same_variant = previous and (previous.name, previous.tag) == (manifest.name, manifest.tag)
+    held = held_components(folder, previous) if previous and same_variant else ()
+    return tuple(name for name in manifest.components if name in wanted or name in held)
 
 
 def _intact(folder: Path, files: dict[str, FileEntry], name: str) -> set[str]:

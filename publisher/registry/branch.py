@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from publisher.artifact.checksums import entry_of
 from publisher.artifact.documents import LEDGER, encode
 from publisher.artifact.ledger import Ledger
+from publisher.artifact.parallel import stop_if_asked
 from publisher.artifact.verification import refuse
 from publisher.errors import RegistryError
 from publisher.registry.interface import Changes, ConflictError, Upload
@@ -46,15 +47,18 @@ def require_own_branch(repository: Repository, tag: str) -> None:
         )
 
 
-def settle(repository: Repository, tag: str) -> Snapshot | None:
+def settle(repository: Repository, tag: str, *, strict: bool = True) -> Snapshot | None:
     """The branch's head as it is now, with its release tagged.
 
-    Every writer comes through here before it commits, so an untagged release is always at the head.
+    Every writer comes through here before it commits, so an untagged release is always at the head. One
+    that lacks files is never tagged: that is an error if `strict`, and otherwise the caller's to mend.
     """
     repository.refresh()
     head = repository.head(tag)
     if head and not head.is_tagged:
-        refuse(head, compare_tree(head))
+        if differences := compare_tree(head):
+            refuse(head, differences if strict else ())
+            return head
         repository.registry.create_tag(repository.model, release_tag(tag, head.ledger.current), head.commit)
         repository.refresh()
         repository.release(head, head.ledger.current)  # Fails if the tag was there, on other files.
@@ -67,7 +71,8 @@ def move_branch(
     """`decide` sees the head each time and gives None once there is nothing left to do."""
     registry, model = repository.registry, repository.model
     for _ in attempts(f"{repository}:{tag}"):
-        head = settle(repository, tag)
+        stop_if_asked()
+        head = settle(repository, tag, strict=False)
         if head is None:
             require_own_branch(repository, tag)
         move = decide(head)

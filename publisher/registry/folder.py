@@ -8,7 +8,8 @@ import contextlib
 import hashlib
 import os
 import tempfile
-from collections.abc import Collection, Generator, Iterable, Iterator
+import time
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -28,6 +29,7 @@ from publisher.registry.interface import (
     Refs,
     Registry,
     Stored,
+    T,
     Upload,
     upload_step,
 )
@@ -63,7 +65,7 @@ class FolderRegistry(Registry):
         file = self._root / model / _REFS
         if not file.exists():
             return None
-        refs = decode(_RefsFile, file.read_bytes(), str(file))
+        refs = decode(_RefsFile, _patiently(file.read_bytes), str(file))
         return Refs(refs.branches, refs.tags)
 
     def tree(self, model: str, commit: str) -> dict[str, int]:
@@ -83,7 +85,7 @@ class FolderRegistry(Registry):
             raise RegistryError(f"{folder} holds other files than a registry's. Name another --to folder.")
         try:
             self._root.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder if folder.exists() else self._root).close()
+            tempfile.TemporaryFile(dir=folder / _BLOBS if _BLOBS in names else self._root).close()
         except OSError as error:
             raise RegistryError(f"Cannot write to {folder}: {error.strerror}.") from None
 
@@ -195,9 +197,18 @@ class FolderRegistry(Registry):
                 file.flush()
                 # Otherwise a power cut could leave refs that name a file which never reached the disk.
                 os.fsync(file.fileno())
-            incoming.replace(target)
+            _patiently(lambda: incoming.replace(target))
         finally:
             incoming.unlink(missing_ok=True)
+
+
+def _patiently(operation: Callable[[], T]) -> T:
+    """Windows refuses, for a moment, to replace a file that is being read, or to read one being replaced."""
+    for _ in range(100 if os.name == "nt" else 0):
+        with contextlib.suppress(PermissionError):
+            return operation()
+        time.sleep(0.05)
+    return operation()
 
 
 def _checked(chunks: Iterable[bytes], entry: FileEntry, path: str) -> Iterator[bytes]:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import io
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from typing import BinaryIO
 
@@ -24,8 +23,9 @@ from huggingface_hub.errors import RevisionNotFoundError
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status
 
 from publisher.artifact.disk import CHUNK_SIZE
-from publisher.artifact.parallel import Advance
-from publisher.registry.hub_calls import MissingRepositoryError, call, timeout, wait_or_raise
+from publisher.artifact.parallel import Advance, map_in_threads, stop_if_asked
+from publisher.network import timeout
+from publisher.registry.hub_calls import MissingRepositoryError, call, wait_or_raise
 from publisher.registry.interface import (
     Changes,
     ConflictError,
@@ -59,8 +59,7 @@ class HubRegistry(Registry):
         return constants.is_offline_mode()
 
     def each(self, read: Callable[[T], U], items: Iterable[T]) -> list[U]:
-        with ThreadPoolExecutor(8) as pool:
-            return list(pool.map(read, items))
+        return map_in_threads(read, items, 8)
 
     def models(self) -> list[str]:
         found = call(f"list {self.location}", lambda: list(self._api.list_models(author=self._namespace)))
@@ -94,7 +93,6 @@ class HubRegistry(Registry):
             except Exception as error:
                 failures += 1
                 wait_or_raise(f"download {path} of {self.repo_id(model)}", error, failures)
-            yield b""  # Lets a reader that has been told to stop do so.
 
     def prepare(self, model: str, public: bool) -> None:
         repo = self.repo_id(model)
@@ -182,10 +180,22 @@ def _download(url: str, offset: int) -> Iterator[bytes]:
             return
         hf_raise_for_status(response)
         surplus = 0 if response.status_code == HTTPStatus.PARTIAL_CONTENT else offset
-        for chunk in response.iter_bytes(CHUNK_SIZE):
+        for chunk in _gathered(response.iter_bytes()):
             if surplus < len(chunk):
                 yield chunk[surplus:]
             surplus = max(0, surplus - len(chunk))
+
+
+def _gathered(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """Whole chunks from a socket's small pieces, with fewer copies than `iter_bytes(size)` makes."""
+    held, size = [], 0
+    for piece in pieces:
+        held.append(piece)
+        size += len(piece)
+        if size >= CHUNK_SIZE:
+            yield b"".join(held)
+            held, size = [], 0
+    yield b"".join(held)
 
 
 class _Addition(CommitOperationAdd):
@@ -198,6 +208,7 @@ class _Addition(CommitOperationAdd):
         self.advance: Advance = lambda _: None
 
     def report(self, amount: int) -> None:
+        stop_if_asked()
         if amount := min(amount, self.unreported):
             self.unreported -= amount
             self.advance(amount)

@@ -25,6 +25,10 @@ class MissingFileError(RegistryError):
     """A commit has no such file."""
 
 
+class GatedError(RegistryError):
+    """This user may see the repository and not its files."""
+
+
 @dataclass(frozen=True)
 class Refs:
     """Names and their commits, all from one moment."""

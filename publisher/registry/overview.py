@@ -45,7 +45,7 @@ def _outdated(
     wanted = index.aliases if aliases is None else aliases
     # An alias stays where it is until its new variant is published.
     targets = {alias: tag if tag in heads else index.aliases.get(alias, "") for alias, tag in wanted.items()}
-    live = {alias: tag for alias, tag in sorted(targets.items()) if tag in heads}
+    live = {alias: tag for alias, tag in sorted(targets.items()) if tag in repository.refs.branches}
 
     from publisher.artifact.card import (
         render_overview,

@@ -23,7 +23,7 @@ from publisher.artifact.ledger import Ledger
 from publisher.artifact.manifest import FORMAT_VERSION, FileEntry, Manifest, Record
 from publisher.errors import RegistryError, VerificationError
 from publisher.recipe.names import DEFAULT_ALIAS, choices_hint, is_tag
-from publisher.registry.interface import MAIN, MissingFileError, Refs, Registry
+from publisher.registry.interface import MAIN, GatedError, MissingFileError, Refs, Registry
 from publisher.registry.reference import Destination, Reference, registry_of, release_tag
 
 INDEX = "publisher.json"
@@ -83,10 +83,14 @@ class Snapshot:
         return documents | {CHECKSUMS: sha256sums(self.manifest.files), LEDGER: ledger}
 
     def require_own_name(self) -> None:
-        """A valid signature on another model or variant must not pass for this one."""
-        claimed = f"{self.manifest.name}:{self.manifest.tag}"
-        if claimed.lower() != f"{self.repository.model}:{self.tag}".lower():
-            raise VerificationError(f"{self} holds the files of {claimed!r}.")
+        require_name(self.manifest, self.repository.model, self.tag)
+
+
+def require_name(manifest: Manifest, model: str, tag: str) -> None:
+    """A valid signature on another model or variant must not pass for this one."""
+    claimed = f"{manifest.name}:{manifest.tag}"
+    if claimed.lower() != f"{model}:{tag}".lower():
+        raise VerificationError(f"{model}:{tag} holds the files of {claimed!r}.")
 
 
 class Repository:
@@ -219,13 +223,13 @@ class Repository:
 
 
 def variants_of(repositories: Iterable[Repository]) -> list[Snapshot]:
-    """The head of each variant, with its manifest read. One that is damaged is reported and left out."""
+    """The head of each variant, with its manifest read. One that cannot be read is reported and left out."""
 
     def read(place: tuple[Repository, str]) -> Snapshot | None:
         try:
             head = place[0].head(place[1])
             return head if head and head.manifest else None
-        except VerificationError as error:
+        except (VerificationError, GatedError) as error:
             events.notice(str(error))
             return None
 

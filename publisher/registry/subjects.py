@@ -16,6 +16,9 @@ def open_subject(text: str, source: Destination | None) -> Subject:
     """An existing folder, unless a registry is named."""
     if source is None and Path(text).is_dir():
         return Path(text)
+    # A mistyped path looks like NAMESPACE/MODEL, and is none of the Hub's business.
+    if source is None and "/" in text and ":" not in text and "@" not in text and Path(text).parent.is_dir():
+        raise RecipeError(f"There is no folder {text}. For a repository of the Hub, write hf://{text}.")
     try:
         return find(text, source)
     except (RecipeError, RegistryError) as error:

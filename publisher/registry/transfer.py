@@ -55,7 +55,7 @@ def fetch(
 ) -> None:
     """Complete the files in `folder`. `donors` are local files, by SHA-256, that may spare a download."""
 
-    def one(path: str, advance: Advance) -> Difference | None:
+    def one(path: str) -> Difference | None:
         target, entry = folder / path, files[path]
         target.parent.mkdir(parents=True, exist_ok=True)
         sources: list[Callable[[int], Generator[bytes, None, None]]] = [
@@ -72,7 +72,7 @@ def fetch(
     size = sum(entry.size for entry in files.values())
     require_space(folder, size - sum(_size_of(folder / path) for path in files))
     with events.step(f"Fetching {subject}", size) as advance:
-        refuse(subject, filter(None, for_each_file(one, files, advance)))
+        refuse(subject, filter(None, for_each_file(one, files)))
 
 
 def _size_of(file: Path) -> int:
@@ -107,7 +107,7 @@ def verify_release(snapshot: Snapshot) -> Report:
     known = {difference.path for difference in found}
     files = {path: entry for path, entry in _expected(snapshot).items() if path not in known}
 
-    def one(path: str, advance: Advance) -> list[Difference]:
+    def one(path: str) -> list[Difference]:
         source = functools.partial(stream_of(snapshot), path)
         if not path.lower().endswith(".onnx"):
             with contextlib.closing(source(0)) as chunks:
@@ -119,5 +119,5 @@ def verify_release(snapshot: Snapshot) -> Report:
             return [difference] if difference else unsafe_graphs({path: graph}, snapshot.manifest)
 
     with events.step(f"Verifying {snapshot}", sum(entry.size for entry in files.values())) as advance:
-        found += itertools.chain.from_iterable(for_each_file(one, files, advance))
+        found += itertools.chain.from_iterable(for_each_file(one, files))
     return Report(snapshot.manifest, tuple(snapshot.manifest.components), tuple(sorted(found)))

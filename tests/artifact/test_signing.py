@@ -1,5 +1,6 @@
 """With keys. Sigstore needs its public services, so only the way to it is tested."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 
+from publisher.artifact.checksums import entry_of
 from publisher.artifact.documents import encode
 from publisher.artifact.signing import GITHUB_ISSUER, RequiredSigner, Signer
 from publisher.errors import PublisherError, VerificationError
@@ -120,3 +122,12 @@ def test_sigstore_is_asked_with_the_ambient_identity(folder_site, monkeypatch):
         {"use_ambient_credentials": True},
         {"identity": "the-workflow", "oidc_issuer": GITHUB_ISSUER},
     ]
+
+
+def test_the_unsigned_history_cannot_vouch_for_other_weights(folder_site):
+    folder_site.publish(signer=write_key("acme")[0])
+    ledger = json.loads((folder_site.pull() / "release.json").read_bytes())
+    ledger["documents"]["unet/weights.pb"] = entry_of(b"evil").model_dump()
+    Path("out/release.json").write_text(json.dumps(ledger))
+    Path("out/unet/weights.pb").write_bytes(b"evil")
+    assert "other files" in folder_site.run("verify", "out", "--signed-by-key", "acme.pub", status=1).output

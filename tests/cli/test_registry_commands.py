@@ -64,6 +64,7 @@ def test_pull_prints_the_folder_alone(published):
     ("arguments", "cause"),
     [
         (["verify", "nowhere"], "There is no folder nowhere"),
+        (["verify", "registry/demo-onnx"], "write hf://registry/demo-onnx"),
         (["verify", "."], "has no manifest.json"),
         (["pull", "demo:fp32-cpu", "--auto"], "name the model alone"),
         (["pull", "demo", "-o", "recipe.yaml"], "is a file"),

@@ -39,6 +39,12 @@ def test_says_why_each_variant_is_built_or_skipped(site, monkeypatch):
     assert reasons(site)["same"][1].endswith("-> 99")
 
 
+def test_an_edited_card_template_is_noticed(folder_site):
+    for text, status in (("One", "released"), ("One", "unchanged"), ("Two", "updated"), ("One", "updated")):
+        Path("card.md").write_text(text)
+        assert folder_site.publish(recipe={"card": {"template": "card.md"}}).status == status
+
+
 def test_a_plan_and_a_dry_run_change_nothing(site):
     site.run("plan", site.write_recipe(), "--to", site.to)
     assert site.json("publish", "recipe.yaml", "--to", site.to, "--dry-run")[0]["status"] == "planned"

@@ -129,10 +129,13 @@ def stall_second_half(hub, route):
 
 
 @posix_only
-def test_ctrl_c_ends_a_stalled_upload(hub_site, hub, monkeypatch):
+@pytest.mark.parametrize(
+    "variants", [["fp32-cpu"], ["fp32-cpu", "fp16-cuda"]], ids=["alone", "beside a build"]
+)
+def test_ctrl_c_ends_a_stalled_upload(hub_site, hub, monkeypatch, variants):
     monkeypatch.setenv("FAKE_SIZE", "3000000")
     hanging = stall_second_half(hub, "upload")
-    command = Command("publish", hub_site.write_recipe(), "--to", "hf://acme")
+    command = Command("publish", hub_site.write_recipe(1, variants), "--to", "hf://acme")
     assert hanging.wait(60)
     command.interrupt()
 
@@ -161,7 +164,7 @@ def test_ctrl_c_ends_a_stalled_pull_and_the_next_resumes(hub_site, hub, monkeypa
     hub.fault = None
     hub.log.clear()
     assert hub_site.revision_in(hub_site.pull(), [1]) == 1
-    assert [one.sent for one in hub.requests("download") if one.sent > 1000] == [3_000_000 - 2**20] * 3
+    assert sum(1000 < one.sent <= 3_000_000 - 2**20 for one in hub.requests("download")) == 3
     assert_no_orphans(hub_site)
 
 

@@ -1,7 +1,7 @@
 """What only the Hub can do to a publisher: refuse, fail, stall, and hold other people's files."""
 
 import pytest
-from huggingface_hub import lfs, snapshot_download
+from huggingface_hub import constants, lfs, snapshot_download
 
 from publisher import publish
 from publisher.artifact.verification import verify_folder
@@ -213,6 +213,24 @@ def test_private_and_gated_repositories_say_what_to_do(hub_site, hub, monkeypatc
     hub.repos["acme/demo"].gated = True
     with pytest.raises(RegistryError, match=r"gated. Accept its terms"):
         hub_site.pull()
+    assert "is gated" in hub_site.run("list", "--from", "hf://acme").stderr
     monkeypatch.delenv("HF_TOKEN")
     with pytest.raises(RegistryError, match="If it is private, set HF_TOKEN"):
         hub_site.pull()
+
+
+def test_a_failing_xet_transfer_is_reported_and_releases_nothing(hub_site, monkeypatch):
+    pytest.importorskip("hf_xet")
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    with pytest.raises(PublishError, match=r"Cannot upload to acme/demo.*xet-write-token"):
+        hub_site.publish()
+    assert hub_site.refs.tags == {}
+
+
+def test_the_hubs_offline_switch_means_an_offline_pull(hub_site, monkeypatch, notices):
+    hub_site.publish(), hub_site.pull()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub_site.pull()
+    assert "Offline: using" in notices[-1]
+    with pytest.raises(RegistryError, match="HF_HUB_OFFLINE is set"):
+        hub_site.publish()

@@ -1,12 +1,14 @@
 """The life of a variant, the same in every kind of registry."""
 
+import threading
 from pathlib import Path
 
 import pytest
 
-from publisher import publish
+from publisher import builder, publish
 from publisher.errors import RegistryError, VerificationError
 from publisher.releaser import PublishError
+from tests import fake_builder
 from tests.publishing import Site
 
 
@@ -195,3 +197,42 @@ def test_a_repeated_copy_moves_only_what_changed(hub_site):
     assert [hub_site.json(*copy)[0]["status"] for _ in range(2)] == ["copied", "unchanged"]
     assert [request.sent for request in hub_site.hub.requests("download")] == [50_000]
     assert [request.received for request in hub_site.hub.requests("upload")] == [50_000]
+
+
+def test_a_card_edited_in_the_registry_fails_the_next_publish_and_is_not_overwritten(site):
+    site.publish()
+    site.tamper({"README.md": b"Edited"})
+    with pytest.raises(PublishError, match="belongs in the recipe"):
+        site.publish()
+    assert site.repository.read(site.refs.branches["fp32-cpu"], "README.md") == b"Edited"
+    site.publish(rebuild=True)
+    assert site.served() == 1
+
+
+def test_a_release_that_lacks_a_file_is_not_tagged_until_it_is_mended(site):
+    site.publish()
+    site.repository.registry.delete_tag("demo", "fp32-cpu.r1")
+    site.tamper({"unet/weights.pb": None})
+    with pytest.raises(PublishError, match="missing: unet/weights"):
+        site.publish()
+    assert site.refs.tags == {}
+    site.publish(rebuild=True)
+    assert site.served(":fp32-cpu.r1") == 1
+    assert site.refs.tags.keys() == {"fp32-cpu.r1"}
+
+
+def test_a_variant_goes_up_while_the_next_is_built(hub_site, monkeypatch):
+    def announcing_the_second(*arguments, **options):
+        bundles = fake_builder.build_bundles(*arguments, **options)
+        yield next(bundles)
+        second_begun.set()
+        yield from bundles
+
+    def first_waits_for_the_builder(request):
+        return 400 if request.route == "commit" and not second_begun.wait(20) else None
+
+    second_begun = threading.Event()
+    hub_site.hub.fault = first_waits_for_the_builder
+    monkeypatch.setattr(builder, "build_bundles", announcing_the_second)
+    hub_site.publish(1, ["fp32-cpu", "fp16-cuda"])
+    assert hub_site.refs.tags.keys() == {"fp32-cpu.r1", "fp16-cuda.r1"}

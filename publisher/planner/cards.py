@@ -1,0 +1,63 @@
+"""The card that a recipe gives a manifest, and whether that is the published one."""
+
+import contextlib
+import functools
+from pathlib import Path
+
+import xxhash
+
+from publisher.artifact.checksums import entry_of
+from publisher.artifact.documents import CARD, MANIFEST, encode
+from publisher.artifact.manifest import FileEntry, Manifest
+from publisher.cache import cache_area, cache_root, key_of
+from publisher.planner.job import Model
+
+CARDS = "cards"
+
+
+def card_of(model: Model, manifest: Manifest, repo_id: str | None) -> str:
+    from publisher.artifact.card import render_card
+
+    return render_card(manifest, model.recipe.card, repo_id)
+
+
+def own_card(model: Model, manifest: Manifest) -> str:
+    """The card for the model's own repository."""
+    card = card_of(model, manifest, model.repository.registry.repo_id(manifest.name))
+    with contextlib.suppress(OSError):
+        (cache_area(CARDS) / _fact(model, manifest, entry_of(card.encode()))).touch()
+    return card
+
+
+def is_own_card(model: Model, manifest: Manifest, published: FileEntry | None) -> bool:
+    """Importing Jinja and compiling a template is a third of a plan's time, so what it gave is noted."""
+    with contextlib.suppress(OSError):
+        if published and (cache_root() / CARDS / _fact(model, manifest, published)).exists():
+            return True
+    return entry_of(own_card(model, manifest).encode()) == published
+
+
+def description_of(model: Model, manifest: Manifest) -> tuple[Manifest, dict[str, bytes]]:
+    """The documents that a change of the recipe's card or licence alters."""
+    documents = {}
+    if manifest.license != model.recipe.license:
+        manifest = manifest.model_copy(update={"license": model.recipe.license})
+        documents[MANIFEST] = encode(manifest)
+    return manifest, documents | {CARD: own_card(model, manifest).encode()}
+
+
+def _fact(model: Model, manifest: Manifest, card: FileEntry) -> str:
+    """A name for the statement that these inputs give this card."""
+    settings = model.recipe.card
+    template = settings.template.read_bytes().hex() if settings.template else None
+    repo_id = model.repository.registry.repo_id(manifest.name)
+    return key_of(
+        _code(), manifest.model_dump_json(), settings.text, settings.tags, template, repo_id, card.sha256
+    )
+
+
+@functools.cache
+def _code() -> str:
+    package = Path(__file__).parents[1]
+    files = sorted(path for path in package.rglob("*") if path.suffix != ".pyc" and path.is_file())
+    return xxhash.xxh3_128_hexdigest(b"".join(path.read_bytes() for path in files))
