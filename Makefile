@@ -11,6 +11,10 @@ INSTALL := -m pip install --quiet --disable-pip-version-check
 COMPILE = $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate \
 	--custom-compile-command "make lock" $(UPGRADE)
 
+ifeq ($(shell uname -s),Linux)
+PROVIDERS := .venv-openvino/ready .venv-webgpu/ready .venv-lavapipe/ready
+endif
+
 .PHONY: demo test test-slow lint install lock docs
 
 # Publishes SDXL's VAE (a 335 MB download) to ./registry. It needs no account.
@@ -21,7 +25,7 @@ demo: .venv/has-build
 test: .venv/has-dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 4
 
-test-slow: .venv/has-dev .venv-consumers/ready
+test-slow: .venv/has-dev .venv-consumers/ready $(PROVIDERS)
 	$(BIN)/python -m pytest -m slow
 
 lint: .venv/has-dev
@@ -55,4 +59,16 @@ docs: .venv/has-dev
 .venv-consumers/ready: tests/consumers/requirements.in tests/consumers/requirements.lock
 	$(PYTHON) -m venv .venv-consumers
 	.venv-consumers/$(SCRIPTS)/python $(INSTALL) --requirement $< --constraint tests/consumers/requirements.lock
+	@echo > $@
+
+# These replace or extend onnxruntime, so the tests put each on the path only for its own builds.
+.venv-openvino/ready: PACKAGE := onnxruntime-openvino==1.24.1
+.venv-webgpu/ready: PACKAGE := onnxruntime-ep-webgpu==0.5.0
+.venv-openvino/ready .venv-webgpu/ready: .venv/pyvenv.cfg
+	$(BIN)/python $(INSTALL) --no-deps --upgrade --target $(@D) $(PACKAGE)
+	@echo > $@
+
+# Vulkan on the CPU, for WebGPU. Debian 12's build is too old.
+.venv-lavapipe/ready:
+	micromamba create --quiet --yes --prefix ./$(@D) --channel conda-forge mesa-lavapipe libvulkan-loader
 	@echo > $@

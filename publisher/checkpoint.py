@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+SCHEDULER_FILE = "scheduler/scheduler_config.json"
+
 
 @dataclass(frozen=True)
 class StoredTensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -23,7 +24,9 @@ class Frozen(BaseModel):
 class Weight(Frozen):
     """An expression over checkpoint tensors. Start one with `Weight.stored`."""
 
-    op: Literal["load", "rows", "reshape", "transpose", "concat", "pad", "scale", "sum"]
+    op: Literal[
+        "load", "rows", "reshape", "transpose", "concat", "pad", "scale", "sum", "int8_steps", "in_steps"
+    ]
     shape: tuple[int, ...]
     operands: tuple["Weight", ...] = ()
     name: str = ""
@@ -64,12 +67,31 @@ class Weight(Frozen):
     def plus(self, other: "Weight") -> "Weight":
         return Weight(op="sum", shape=self.shape, operands=(self, other))
 
+    def int8_steps(self) -> "Weight":
+        """For each row of a matrix, the size of one int8 step."""
+        return Weight(op="int8_steps", shape=self.shape[:1], operands=(self,))
+
+    def in_steps(self, steps: "Weight") -> "Weight":
+        return Weight(op="in_steps", shape=self.shape, operands=(self, steps))
+
     def loads(self) -> Iterator["Weight"]:
         """The checkpoint tensors that this is made from."""
         if self.op == "load":
             yield self
         for operand in self.operands:
             yield from operand.loads()
+
+
+class ActivationGrids(Frozen):
+    """The uint8 step and zero point before and after a quantized layer."""
+
+    input: tuple[float, int]
+    output: tuple[float, int]
+
+
+def names_module(pattern: str, module: str) -> bool:
+    """Whether a glob pattern names this module or one that contains it."""
+    return fnmatchcase(module, pattern) or fnmatchcase(module, f"{pattern}.*")
 
 
 class GraphSpec(Frozen):
@@ -94,6 +116,10 @@ class GraphSpec(Frozen):
     hidden_states: bool = False
     keep_fp32: tuple[str, ...] = ()
     residual_divisor: int = 1
+    quantized: dict[str, ActivationGrids] = {}
+
+    def keeps_in_fp32(self, module: str) -> bool:
+        return any(names_module(pattern, module) for pattern in self.keep_fp32)
 
 
 class Template(Frozen):

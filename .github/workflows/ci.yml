@@ -26,6 +26,7 @@ jobs:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: requirements.lock
+      - uses: mamba-org/setup-micromamba@v2
       - name: Make room for several copies of torch
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: bash .ci/run

@@ -26,7 +26,15 @@ def _bundle(
     if isinstance(checkpoint, Export):
         variant, job_type = fitted_variant(checkpoint, variant, check), AdoptionJob
         names = [name for name in names if name in checkpoint.graphs]
-    job = job_type(tag, checkpoint, recipe.shard_size, variant.format == "openvino", check, rebuild)
+    job = job_type(
+        tag,
+        checkpoint,
+        recipe.shard_size,
+        variant.format == "openvino",
+        check,
+        rebuild,
+        recipe.calibration_prompts,
+    )
     specs = {name: graph_spec(checkpoint, variant, name) for name in names}
     components = {name: make_component(job, spec) for name, spec in specs.items()}
 

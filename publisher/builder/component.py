@@ -8,10 +8,10 @@ from typing import Any
 from publisher import events
 from publisher.artifact.manifest import CheckResult, ComponentRecord, FileEntry
 from publisher.build_key import BUILD_CODE, GRAPH_CODE, code_hash, tool_versions
-from publisher.builder import memos, store
+from publisher.builder import int8, memos, store
 from publisher.builder.openvino_ir import IR_FILE, convert
 from publisher.cache import key_of
-from publisher.checkpoint import Checkpoint, Network, StoredTensor
+from publisher.checkpoint import SCHEDULER_FILE, Checkpoint, Network, StoredTensor
 from publisher.checks import gate
 from publisher.checks.references import References
 from publisher.errors import CheckError
@@ -38,13 +38,16 @@ class Job:
     as_openvino: bool
     check: CheckLevel
     rebuild: bool
+    calibration_prompts: tuple[str, ...] = ()
 
     def plan(self, spec: GraphSpec) -> tuple[Template, Mapping[str, StoredTensor]]:
         """The graph and the tensors that fill it."""
         return template_of(spec, fresh=self.rebuild), _network(self, spec).tensors
 
     def references(self, spec: GraphSpec) -> References:
-        return References(self.checkpoint, spec, template_of(spec), self.check)
+        # Calibrated ranges can prove too narrow at the size that people use.
+        level = "full" if spec.precision == "int8" else self.check
+        return References(self.checkpoint, spec, template_of(spec), level)
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,10 @@ class _Written:
     def remove(self) -> None:
         for entry in (self.onnx, self.shipped):
             store.remove(entry.folder)
+
+
+# The files, their check, and sentences for the card on what was done to keep them right.
+_Made = tuple[_Written, CheckResult | None, list[str]]
 
 
 def template_of(spec: GraphSpec, *, fresh: bool = False) -> Template:
@@ -164,19 +171,46 @@ def _listed(modules: tuple[str, ...]) -> str:
     return ", ".join(modules[:6]) + (f" and {len(modules) - 6} more" if len(modules) > 6 else "")
 
 
-def make_component(job: Job, spec: GraphSpec) -> Component:
-    result, safeguards = None, []
-    if spec.keep_fp32:
-        safeguards.append(f"Kept in fp32 by the recipe: {_listed(spec.keep_fp32)}.")
+def _make(job: Job, spec: GraphSpec) -> _Made:
     if job.check == "none":
-        written = _write(job, spec)
-    else:
-        written, verdict = _write_checked(job, spec)
-        result = verdict.result
-        if verdict.widened:
-            reason = f"activations reached {verdict.overflow:,.0f}, too close to the end of fp16"
-            safeguards.append(f"Kept in fp32 because {reason}: {_listed(verdict.widened)}.")
-            events.notice(f"{job.tag}: {spec.component}: {safeguards[-1]}")
+        return _write(job, spec), None, []
+    written, verdict = _write_checked(job, spec)
+    if not verdict.widened:
+        return written, verdict.result, []
+    reason = f"activations reached {verdict.overflow:,.0f}, too close to the end of fp16"
+    sentence = f"Kept in fp32 because {reason}: {_listed(verdict.widened)}."
+    events.notice(f"{job.tag}: {spec.component}: {sentence}")
+    return written, verdict.result, [sentence]
+
+
+def _make_quantized(job: Job, spec: GraphSpec) -> _Made:
+    references, prompts = job.references(spec), job.calibration_prompts or int8.DEFAULT_PROMPTS
+
+    def measure() -> int8.Calibration:
+        from publisher.builder.calibration import calibrate
+
+        template, tensors = job.plan(spec)
+        require_tensors(template.weights, tensors, NETWORK_OF[spec.component])
+        with events.step(f"Calibrating {spec.component}"):
+            return calibrate(job.checkpoint, spec, references, prompts)
+
+    scheduler = job.checkpoint.files.get(SCHEDULER_FILE, b"").hex()
+    key = key_of("calibration", references.key, prompts, scheduler)
+    calibration = memos.memoized("references", key, int8.Calibration, measure, fresh=job.rebuild)
+    for budget in int8.ERROR_BUDGETS:
+        chosen, sentence = int8.quantized(spec, calibration, budget)
+        try:
+            written, result, _ = _make(job, chosen)
+            return written, result, [sentence]
+        except CheckError as error:
+            failure = error
+    raise failure
+
+
+def make_component(job: Job, spec: GraphSpec) -> Component:
+    written, result, safeguards = (_make_quantized if spec.precision == "int8" else _make)(job, spec)
+    if spec.keep_fp32:
+        safeguards.insert(0, f"Kept in fp32 by the recipe: {_listed(spec.keep_fp32)}.")
     template = written.template
     record = ComponentRecord(
         precision=spec.precision,

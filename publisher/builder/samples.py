@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
-import onnx_ir as ir
 import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
@@ -24,11 +23,9 @@ from publisher.builder import memos
 from publisher.cache import key_of
 from publisher.checkpoint import Checkpoint
 from publisher.checks import gate
-from publisher.checks.emulation import PEAKS, emulate_fp16
+from publisher.checks.runs import EmulatedGraph
 from publisher.checks.torch_runs import run_in_torch
 from publisher.families import NETWORK_OF, ComponentName
-from publisher.graph.emitter import dtype_of
-from publisher.graph.expansions import expand
 from publisher.recipe.spec import Sample
 from publisher.runtime import drawing
 from publisher.runtime.components import Component
@@ -145,26 +142,11 @@ def _variant_components(bundle: Bundle) -> tuple[dict[str, Component], str]:
     elif gate.runs_natively(target, converted=False):
         opener, where = partial(open_onnx_graph, target=target), target.provider
     else:
-        opener, where = _stand_in, "the CPU as a stand-in"
+        opener, where = EmulatedGraph, "the CPU as a stand-in"
     return {
         name: Component(name, record.inputs, partial(opener, cast(Path, bundle.contents[f"{name}/{file}"])))
         for name, record in bundle.manifest.components.items()
     }, where
-
-
-def _stand_in(path: Path) -> Graph:
-    model = ir.load(path)
-    expand(model.graph, keep=["LayerNormalization"])
-    emulate_fp16(model.graph)
-    run = gate._session(
-        gate.Subject("", path, TARGETS["cpu"], "fp32"), model, TARGETS["cpu"], optimized=False
-    )
-    types = {value.name: dtype_of(value).numpy() for value in model.graph.inputs}
-    return lambda inputs: {
-        name: array
-        for name, array in run({name: array.astype(types[name]) for name, array in inputs.items()}).items()
-        if name != PEAKS
-    }
 
 
 def _write_small_files(bundle: Bundle, folder: Path) -> None:

@@ -57,7 +57,9 @@ def _residual_divisor(vae: Network, component: ComponentName) -> int:
 def graph_spec(checkpoint: Checkpoint, variant: Variant, component: ComponentName) -> GraphSpec:
     """Holds nothing that the graph does not depend on, so that templates are shared widely."""
     network = checkpoint.networks[NETWORK_OF[component]]
-    precision = variant.precisions.get(component, variant.precision)
+    # Only the UNet runs often enough to gain from int8, and it visibly harms a VAE's pictures.
+    usual = "fp32" if variant.precision == "int8" and component != "unet" else variant.precision
+    precision = variant.precisions.get(component, usual)
     settings: dict[str, Any] = {}
     if component.startswith("text_encoder"):
         settings["prompt_length"] = network.config.get("max_position_embeddings", 77)
@@ -68,11 +70,11 @@ def graph_spec(checkpoint: Checkpoint, variant: Variant, component: ComponentNam
             settings["scale"] = 2 ** (len(vae.config.get("block_out_channels", [0])) - 1)
     if component == "unet" and network.config.get("addition_embed_type") == "text_time":
         settings["pooled_width"] = _pooled_width(checkpoint)
-    if precision == "fp16":
+    if precision != "fp32":
         patterns = (pattern.partition(".") for pattern in variant.keep_fp32)
         settings["keep_fp32"] = tuple(module or "*" for name, _, module in patterns if name == component)
-        if NETWORK_OF[component] == "vae":
-            settings["residual_divisor"] = _residual_divisor(network, component)
+    if precision == "fp16" and NETWORK_OF[component] == "vae":
+        settings["residual_divisor"] = _residual_divisor(network, component)
     return GraphSpec(
         component=component,
         class_name=network.class_name,

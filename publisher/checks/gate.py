@@ -1,33 +1,29 @@
 """Holds a written component against its reference cases. What fails here is not published."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 from numpy.typing import NDArray
-from onnx_ir.passes.common import NameFixPass
 
 from publisher.artifact.manifest import CheckResult
-from publisher.checks.emulation import FP16_MAX, PEAKS, emulate_fp16
+from publisher.checks.emulation import FP16_MAX
 from publisher.checks.inspection import inspect_model
 from publisher.checks.probes import Arrays, Case
+from publisher.checks.runs import EmulatedGraph, converted_graph, native_graph
 from publisher.errors import CheckError
-from publisher.graph.emitter import dtype_of
-from publisher.graph.expansions import expand
 from publisher.recipe.spec import Precision
-from publisher.runtime.graphs import OpenVinoGraph, import_openvino
+from publisher.runtime.graphs import Graph, import_openvino
 from publisher.runtime.sessions import (
     CPU_PROVIDER,
     ProviderError,
     import_onnxruntime,
     is_available,
-    open_session,
 )
-from publisher.targets import TARGETS, Target
+from publisher.targets import Target
 
 TOLERANCES: dict[Precision, float] = {"fp32": 1e-4, "fp16": 2e-2, "int8": 6e-2}
 # Other prompts and pictures will peak higher than the cases do.
@@ -71,80 +67,29 @@ def psnr(actual: NDArray[Any], expected: NDArray[Any]) -> float:
     return 10 * math.log10(4 / max(float(np.mean(difference**2)), 1e-20))
 
 
-def _load(subject: Subject, names: Collection[str]) -> tuple[ir.Model, bool]:
-    """The graph, with any of `names` that lies inside it made an output, and whether there was one."""
-    model = ir.load(subject.model)
-    inner = [
-        value
-        for node in model.graph
-        for value in node.outputs
-        if value.name in names and not value.is_graph_output()
-    ]
-    model.graph.outputs.extend(inner)
-    return model, bool(inner)
-
-
-def _run_all(
-    subject: Subject, model: ir.Model, run: Callable[[Arrays], Arrays], cases: Sequence[Case]
-) -> list[Arrays]:
-    types = {value.name: dtype_of(value).numpy() for value in model.graph.inputs}
+def _run_all(subject: Subject, graph: Graph, cases: Sequence[Case]) -> list[Arrays]:
     results = []
     for case in cases:
         try:
-            results.append(run({name: array.astype(types[name]) for name, array in case.inputs.items()}))
+            results.append(graph(case.inputs))
         except Exception as error:  # onnxruntime's errors have no base class of their own.
             raise CheckError(f"{subject.name} does not run at {case.label}: {error}") from error
     return results
 
 
-def _session(
-    subject: Subject, model: ir.Model | None, target: Target, *, optimized: bool
-) -> Callable[[Arrays], Arrays]:
-    """Of the file itself, or of `model`, a changed graph over the same external data."""
-    onnxruntime = import_onnxruntime()
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.enable_mem_pattern = False
-    if target.provider == CPU_PROVIDER:
-        # In the graph's own order and with no packed copies, the weights are in memory once.
-        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
-        options.add_session_config_entry("session.disable_prepacking", "1")
-    if not optimized:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    source: Path | bytes = subject.model
-    if model is not None:
-        NameFixPass()(model)
-        source = ir.to_proto(model).SerializeToString()
-        folder = str(subject.model.parent)
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-    session = open_session(
-        source, target, options, target.exact_options if subject.precision == "fp32" else None
-    )
-    names = [output.name for output in session.get_outputs()]
-    return lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))
-
-
 def _run_emulated(subject: Subject, cases: Sequence[Case]) -> tuple[list[Arrays], float | None]:
-    model, _ = _load(subject, cases[0].expected)
-    expand(model.graph, keep=["LayerNormalization"])
-    modules = emulate_fp16(model.graph)
-    # The optimizer would undo the rounding, and copy every weight.
-    results = _run_all(subject, model, _session(subject, model, TARGETS["cpu"], optimized=False), cases)
-    if not modules:
-        return results, None
-    peaks = np.max([result.pop(PEAKS) for result in results], axis=0)
-    if over := [module for module, peak in zip(modules, peaks, strict=True) if peak > ACTIVATION_LIMIT]:
-        raise ShortOfHeadroom(subject.name, float(np.nanmax(peaks)), list(dict.fromkeys(over)))
-    return results, float(peaks.max())
+    graph = EmulatedGraph(subject.model, cases[0].expected)
+    results, highest = _run_all(subject, graph, cases), max(graph.peaks.values(), default=None)
+    if over := [module for module, peak in graph.peaks.items() if peak > ACTIVATION_LIMIT]:
+        raise ShortOfHeadroom(subject.name, highest or 0, over)
+    return results, highest
 
 
 def _run_natively(subject: Subject, cases: Sequence[Case]) -> list[Arrays]:
-    model, changed = _load(subject, cases[0].expected)
     if subject.converted:
-        return _run_all(subject, model, OpenVinoGraph(subject.converted, device="CPU"), cases)
-    return _run_all(
-        subject, model, _session(subject, model if changed else None, subject.target, optimized=True), cases
-    )
+        return _run_all(subject, converted_graph(subject.model, subject.converted), cases)
+    graph = native_graph(subject.model, subject.target, cases[0].expected, exact=subject.precision == "fp32")
+    return _run_all(subject, graph, cases)
 
 
 def _compare(subject: Subject, cases: Sequence[Case], results: Sequence[Arrays], where: str) -> float:

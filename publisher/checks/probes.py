@@ -28,6 +28,7 @@ class Probe:
     width: int = 0
     tokens: int = 0
     shared_timestep: bool = False
+    prompts: tuple[str, ...] = PROMPTS
 
     def __str__(self) -> str:
         size = f", {self.height}x{self.width} latents" if self.height else ""

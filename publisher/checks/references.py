@@ -19,7 +19,7 @@ from publisher.artifact.manifest import Port
 from publisher.build_key import BUILD_CODE, code_hash, tool_versions
 from publisher.cache import cache_area, key_of, write_entry
 from publisher.checkpoint import Checkpoint
-from publisher.checks.probes import PROMPTS, TIMESTEPS, Arrays, Case, Probe, noise, pictures, probes_for
+from publisher.checks.probes import TIMESTEPS, Arrays, Case, Probe, noise, pictures, probes_for
 from publisher.families import NETWORK_OF, ComponentName
 from publisher.recipe.spec import CheckLevel
 from publisher.template import GraphSpec, Template
@@ -51,8 +51,8 @@ class References:
         self._ports = {port.name: port for port in template.inputs}
         batch = template.inputs[0].shape[0]
         side = np.max(template.config.get("sample_size") or 512 // spec.scale)
-        native = int(side) // (spec.scale if spec.class_name == "AutoencoderKL" else 1)
-        self.probes = probes_for(spec, batch if isinstance(batch, int) else None, native, level)
+        self.native_side = int(side) // (spec.scale if spec.class_name == "AutoencoderKL" else 1)
+        self.probes = probes_for(spec, batch if isinstance(batch, int) else None, self.native_side, level)
         self._outputs = {port.name for port in template.outputs}
 
     @property
@@ -69,6 +69,9 @@ class References:
             )
             for case in cases
         ]
+
+    def inputs(self, probe: Probe) -> Arrays:
+        return self._inputs(self._spec.component)(probe)
 
     def _key(self, component: ComponentName, probe: Probe) -> str:
         checkpoint = self._checkpoint
@@ -113,7 +116,7 @@ class References:
     def _prompts(self, tokenizer: str, probe: Probe) -> Arrays:
         from publisher.checks.torch_runs import token_ids
 
-        prompts = [PROMPTS[at % len(PROMPTS)] for at in range(probe.batch)]
+        prompts = [probe.prompts[at % len(probe.prompts)] for at in range(probe.batch)]
         return {"input_ids": token_ids(self._checkpoint.files, tokenizer, prompts, probe.tokens)}
 
     def _pictures(self, probe: Probe) -> NDArray[np.float32]:
@@ -133,13 +136,13 @@ class References:
         """Noise stands in where the recipe leaves the text encoders out."""
         length, width = self._spec.prompt_length, _fixed(self._ports["encoder_hidden_states"])
         texts = [
-            self._case(name, Probe(len(PROMPTS), tokens=length)).expected
+            self._case(name, Probe(len(probe.prompts), tokens=length, prompts=probe.prompts)).expected
             for name in _TEXT_ENCODERS
             if name in self._checkpoint.networks
         ]
         layers = [_text_states(text, "text_embeds" in self._ports) for text in texts]
         complete = sum(layer.shape[-1] for layer in layers) == width
-        states = np.concatenate(layers, axis=-1) if complete else noise(len(PROMPTS), length, width)
+        states = np.concatenate(layers, axis=-1) if complete else noise(len(probe.prompts), length, width)
         longer = [np.roll(states, -at, axis=0) for at in range(math.ceil(probe.tokens / length))]
         inputs = {"encoder_hidden_states": _cycled(np.concatenate(longer, axis=1), probe.batch)}
         if "text_embeds" in self._ports:

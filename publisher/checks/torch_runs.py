@@ -1,7 +1,7 @@
 """Runs the unmodified torch modules, holding one layer's weights at a time."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,15 +15,32 @@ from publisher.checks.probes import Arrays
 from publisher.errors import SourceError
 from publisher.families import ComponentName
 
-
 # Pixels, over the batch, up to which double precision takes no more than seconds.
 _MOST_PIXELS_IN_FP64 = 2**16
 
 
-def _assign(layer: Any, tensors: Mapping[str, StoredTensor], dtype: str) -> None:
+def _read(tensor: StoredTensor, dtype: str) -> torch.Tensor:
+    return torch.from_numpy(tensor.read().astype(dtype, copy=False))
+
+
+def _assign(layer: Any, *hook_arguments: object, tensors: Mapping[str, StoredTensor], dtype: str) -> None:
     for name, tensor in tensors.items():
-        weight = torch.from_numpy(tensor.read().astype(dtype, copy=False))
-        setattr(layer, name, torch.nn.Parameter(weight, requires_grad=False))
+        parameter: Any = torch.nn.Parameter(_read(tensor, dtype), requires_grad=False)
+        parameter.reread = partial(_read, tensor, dtype)
+        setattr(layer, name, parameter)
+
+
+def rereading_weights() -> torch.autograd.graph.saved_tensors_hooks:
+    """Within this, a backward pass reads a streamed module's weights again in place of keeping them."""
+
+    def pack(tensor: Any) -> Callable[[], torch.Tensor]:
+        reread = getattr(tensor, "reread", None) or getattr(tensor._base, "reread", None)
+        if reread is None:
+            return tensor.detach().detach  # type: ignore[no-any-return]
+        view = (tensor.shape, tensor.stride(), tensor.storage_offset())
+        return lambda: reread().as_strided(*view)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda restore: restore())
 
 
 def _release(layer: Any, *hook_arguments: object) -> None:
@@ -37,11 +54,9 @@ def streamed_module(network: Network, dtype: str = "float32") -> Any:
     for layer in module.modules():
         own = {name: network.tensors[names[value]] for name, value in layer.named_parameters(recurse=False)}
         if next(layer.children(), None) is not None:
-            _assign(layer, own, dtype)
+            _assign(layer, tensors=own, dtype=dtype)
         elif own:
-            layer.register_forward_pre_hook(
-                lambda layer, inputs, load=partial(_assign, layer, own, dtype): load()
-            )
+            layer.register_forward_pre_hook(partial(_assign, tensors=own, dtype=dtype))
             layer.register_forward_hook(_release)
     return module
 
@@ -100,7 +115,7 @@ def _safety_checker(module: Any, clip_input: torch.Tensor, images: torch.Tensor)
     }
 
 
-_RUNS: dict[ComponentName, Any] = {
+_RUNS: dict[ComponentName, Callable[..., dict[str, torch.Tensor]]] = {
     "text_encoder": _text_encoder,
     "text_encoder_2": _text_encoder,
     "unet": _unet,
@@ -110,6 +125,11 @@ _RUNS: dict[ComponentName, Any] = {
 }
 
 
+def call(component: ComponentName, module: Any, inputs: Arrays) -> dict[str, torch.Tensor]:
+    """With the inputs and outputs named as in the graph."""
+    return _RUNS[component](module, **{name: torch.from_numpy(array) for name, array in inputs.items()})
+
+
 def run_in_torch(component: ComponentName, network: Network, inputs: Arrays) -> Arrays:
     dtype = "float32"
     if component == "vae_encoder" and inputs["sample"][:, 0].size <= _MOST_PIXELS_IN_FP64:
@@ -117,9 +137,7 @@ def run_in_torch(component: ComponentName, network: Network, inputs: Arrays) -> 
         dtype, inputs = "float64", {"sample": inputs["sample"].astype(np.float64)}
     module = streamed_module(network, dtype)
     with torch.no_grad():
-        outputs = _RUNS[component](
-            module, **{name: torch.from_numpy(array) for name, array in inputs.items()}
-        )
+        outputs = call(component, module, inputs)
     return {
         name: (tensor.float() if tensor.is_floating_point() else tensor).numpy()
         for name, tensor in outputs.items()

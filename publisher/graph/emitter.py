@@ -77,6 +77,14 @@ def weight_of(value: ir.Value | None) -> Weight | None:
     return None if value is None else value.meta.get("weight")
 
 
+def bias_after(product: ir.Node) -> ir.Node | None:
+    """The node that adds a bias to this one's result, if that is its only use."""
+    users = product.outputs[0].consumers()
+    return (
+        users[0] if len(users) == 1 and users[0].op_type == "Add" and weight_of(users[0].inputs[1]) else None
+    )
+
+
 def scope_of(node: ir.Node) -> str:
     """The name of the module that emitted the node."""
     return (node.name or "").rpartition("/")[0]

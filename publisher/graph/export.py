@@ -14,6 +14,7 @@ from publisher.graph.expansions import expand, features_of
 from publisher.graph.fusions import fuse_residual_sums, fuse_silu_into_group_norm
 from publisher.graph.layers import LAYERS
 from publisher.graph.projections import merge_projections
+from publisher.graph.quantization import quantize
 from publisher.graph.tracer import Tracer
 from publisher.template import GraphSpec, Template
 
@@ -24,6 +25,7 @@ def _optimize(tracer: Tracer) -> None:
     fuse_residual_sums(graph, tracer.target, tracer.fused)
     if tracer.target.merges_projections:
         merge_projections(graph)
+    quantize(graph, tracer.spec.quantized)
     expand(graph, keep={*tracer.fused, *(["LayerNormalization"] if tracer.opset >= 17 else [])})
 
 

@@ -9,7 +9,7 @@ from collections import defaultdict
 
 import onnx_ir as ir
 
-from publisher.graph.emitter import Emitter, dtype_of, replace, sizes_of, weight_of
+from publisher.graph.emitter import Emitter, bias_after, dtype_of, replace, sizes_of, weight_of
 from publisher.template import Weight
 
 # Three are one attention's query, key and value, whose results are too large to be worth a Split.
@@ -20,19 +20,12 @@ MOST = 32
 MOST_ELEMENTS = 48 * 2**20
 
 
-def _bias_after(product: ir.Node) -> ir.Node | None:
-    users = product.outputs[0].consumers()
-    return (
-        users[0] if len(users) == 1 and users[0].op_type == "Add" and weight_of(users[0].inputs[1]) else None
-    )
-
-
 def _stack(nodes: list[ir.Node]) -> Weight:
     return Weight.concat([weight for node in nodes if (weight := weight_of(node.inputs[1]))], axis=-1)
 
 
 def _merge(emit: Emitter, source: ir.Value, products: list[ir.Node]) -> None:
-    additions = [addition for product in products if (addition := _bias_after(product))]
+    additions = [addition for product in products if (addition := bias_after(product))]
     matrix, dtype = _stack(products), dtype_of(source)
     with emit.before(products[0]):
         merged = emit.op(
@@ -48,7 +41,7 @@ def merge_projections(graph: ir.Graph) -> None:
     groups: dict[tuple[ir.Value, tuple[int, ...], bool], list[ir.Node]] = defaultdict(list)
     for node in graph:
         if node.op_type == "MatMul" and (matrix := weight_of(node.inputs[1])) and node.inputs[0] is not None:
-            groups[node.inputs[0], matrix.shape, bool(_bias_after(node))].append(node)
+            groups[node.inputs[0], matrix.shape, bool(bias_after(node))].append(node)
     emit = Emitter(graph)
     for (source, shape, _), products in groups.items():
         most = min(MOST, MOST_ELEMENTS // math.prod(shape))

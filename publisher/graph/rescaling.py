@@ -35,7 +35,7 @@ def shrink_residual_stream(tracer: Tracer, half: Any) -> None:
 def widen_encoder_attention(tracer: Tracer, encoder: Any) -> None:
     """In SDXL's encoder the attention scores pass 100,000, where no rescaling reaches them.
 
-    Softmax then picks a single key, and rounding in the block before it changes which.
+    Softmax then picks a single key, and rounding in the blocks before it changes which.
     """
     block = encoder.mid_block
     if tracer.spec.residual_divisor == 1 or (attention := block.attentions[0]) is None:
@@ -43,7 +43,8 @@ def widen_encoder_attention(tracer: Tracer, encoder: Any) -> None:
     if tracer.spec.residual_divisor < LARGEST_DIVISOR:
         attention.upcast_attention = True
     else:
-        tracer.keep_in_fp32(block.resnets[0], attention)
+        tracer.compute_in_fp32(encoder.down_blocks[-1], block)
         tracer.safeguards.add(
-            "The attention and the block before it are in fp32: its scores can pass the end of fp16."
+            "The attention, whose scores can pass the end of fp16, and the blocks just before it compute in "
+            "fp32 from fp16 weights."
         )

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ from publisher.errors import BuildError
 from publisher.graph.emitter import FP16, FP32, MICROSOFT, Dim, Emitter, Size, onnx_shape
 from publisher.graph.traced import CHANNELS_FIRST, CHANNELS_LAST, Traced
 from publisher.targets import TARGETS
-from publisher.template import GraphSpec, Weight
+from publisher.template import GraphSpec, Weight, names_module
 
 Layer = Callable[..., Any]
 
@@ -35,6 +34,7 @@ class Tracer(Emitter):
         }
         self._names = {child: name for name, child in module.named_modules()}
         self._kept = self._modules_kept_in_fp32()
+        self._stored_in_fp16: set[str] = set()
         for child in self._names:
             layer = layers.get(type(child).__name__)
             child.forward = partial(
@@ -44,11 +44,7 @@ class Tracer(Emitter):
     def _modules_kept_in_fp32(self) -> set[str]:
         kept = set()
         for pattern in self.spec.keep_fp32:
-            matches = {
-                name
-                for name in self._names.values()
-                if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
-            }
+            matches = {name for name in self._names.values() if names_module(pattern, name)}
             if not matches:
                 top = ", ".join(name for name in self._names.values() if name and "." not in name)
                 raise BuildError(
@@ -59,7 +55,10 @@ class Tracer(Emitter):
 
     def _call(self, module: Any, forward: Layer, /, *args: Any, **kwargs: Any) -> Any:
         with self.inside(module):
-            return forward(*args, **kwargs)
+            try:
+                return forward(*args, **kwargs)
+            except (RuntimeError, TypeError, ValueError) as error:
+                raise self.unsupported(f"{type(module).__name__} ({error})") from error
 
     @contextmanager
     def inside(self, module: Any) -> Iterator[None]:
@@ -67,8 +66,18 @@ class Tracer(Emitter):
         yield
         self.scope = outer
 
-    def keep_in_fp32(self, *modules: Any) -> None:
-        self._kept |= {self._names[child] for module in modules for child in module.modules()}
+    def compute_in_fp32(self, *modules: Any) -> None:
+        """Their matrices and kernels are still stored in fp16; runtimes widen them once, on loading."""
+        names = {self._names[child] for module in modules for child in module.modules()}
+        self._stored_in_fp16 |= names - self._kept
+        self._kept |= names
+
+    def weight(self, weight: Weight, dtype: ir.DataType) -> ir.Value:
+        if self.scope in self._stored_in_fp16 and len(weight.shape) > 1:
+            return self.op(
+                "Cast", super().weight(weight, FP16), to=int(dtype), dtype=dtype, shape=weight.shape
+            )
+        return super().weight(weight, dtype)
 
     def keeps_fp32(self, *modules: Any) -> bool:
         return any(self._names[module] in self._kept for module in modules)

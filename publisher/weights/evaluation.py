@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from publisher.checkpoint import StoredTensor
 from publisher.errors import BuildError, SourceError
 from publisher.template import Weight
+from publisher.weights.int8 import in_steps, int8_steps
 
 Array = NDArray[Any]
 
@@ -35,7 +36,7 @@ def _caster(source: np.dtype[Any], result: np.dtype[Any]) -> Any:
 
 def _cast(array: Array, dtype: np.dtype[Any]) -> Array:
     if {array.dtype.name, dtype.name} != {"float16", "float32"} or not array.ndim:
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore", invalid="ignore"):
             return array.astype(dtype, copy=False)
     # onnxruntime uses the CPU's conversion instructions, and numpy does not.
     array, result = np.ascontiguousarray(array), np.empty(array.shape, dtype)
@@ -57,13 +58,24 @@ def _transpose(array: Array, order: tuple[int, ...]) -> Array:
     return result
 
 
+def _arithmetic(weight: Weight, first: Array, *others: Array) -> Array:
+    match weight.op:
+        case "scale":
+            return first * np.float32(weight.factor)
+        case "sum":
+            return first + others[0]  # type: ignore[no-any-return]
+        case "int8_steps":
+            return int8_steps(first)
+    return in_steps(first, others[0])
+
+
 def _compute(weight: Weight, tensors: Mapping[str, StoredTensor], dtype: np.dtype[Any]) -> Array:
     """Moves data in the final type, and does arithmetic in fp32."""
     if weight.op == "load":
         return _cast(tensors[weight.name].read(), dtype)
-    if weight.op in ("scale", "sum"):
+    if weight.op in ("scale", "sum", "int8_steps", "in_steps"):
         first, *others = (_compute(operand, tensors, np.dtype(np.float32)) for operand in weight.operands)
-        return _cast(first + others[0] if others else first * np.float32(weight.factor), dtype)
+        return _cast(_arithmetic(weight, first, *others), dtype)
     operands = [_compute(operand, tensors, dtype) for operand in weight.operands]
     match weight.op:
         case "rows":

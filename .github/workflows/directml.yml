@@ -1,0 +1,36 @@
+name: DirectML
+
+# Hosted runners have no GPU, and onnxruntime refuses DirectML's software adapter, so this needs a Windows
+# runner with a DirectX 12 GPU. Name its label in the repository variable DIRECTML_RUNNER.
+on:
+  workflow_dispatch:
+  push:
+    branches: [main]
+    paths: [publisher/graph/**, publisher/targets/**, publisher/runtime/**, .github/workflows/directml.yml]
+
+permissions:
+  contents: read
+
+jobs:
+  gate:
+    name: Variants on the DirectML provider
+    if: vars.DIRECTML_RUNNER != '' || github.event_name == 'workflow_dispatch'
+    runs-on: ${{ vars.DIRECTML_RUNNER || 'windows-latest' }}
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+          cache: pip
+          cache-dependency-path: requirements.lock
+      - run: python -m pip install --constraint requirements.lock --editable ".[dev]"
+      - run: python -m pip uninstall --yes onnxruntime
+      - run: python -m pip install onnxruntime-directml
+      - run: python -m pytest -m slow tests/providers
+        env:
+          PUBLISHER_TEST_TARGETS: directml
+      - name: The real SDXL VAE in fp16
+        run: python -m publisher build recipes/sdxl-vae.yaml --variant fp16-directml --check full -o out

@@ -1,0 +1,90 @@
+"""Opens a written graph for checking: on its own provider, or on the CPU in the provider's place."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+from numpy.typing import NDArray
+from onnx_ir.passes.common import NameFixPass
+
+from publisher.checks.emulation import PEAKS, emulate_fp16
+from publisher.checks.probes import Arrays
+from publisher.graph.emitter import dtype_of
+from publisher.graph.expansions import expand
+from publisher.runtime.graphs import Graph, OpenVinoGraph
+from publisher.runtime.sessions import CPU_PROVIDER, import_onnxruntime, open_session
+from publisher.targets import TARGETS, Target
+
+
+def _load(path: Path, exposed: Collection[str]) -> tuple[ir.Model, bool]:
+    """The graph, with any of `exposed` that lies inside it made an output, and whether there was one."""
+    model = ir.load(path)
+    inner = [
+        value
+        for node in model.graph
+        for value in node.outputs
+        if value.name in exposed and not value.is_graph_output()
+    ]
+    model.graph.outputs.extend(inner)
+    return model, bool(inner)
+
+
+def _in_own_types(model: ir.Model, graph: Graph) -> Graph:
+    types = {value.name: dtype_of(value).numpy() for value in model.graph.inputs}
+    return lambda inputs: graph({name: array.astype(types[name]) for name, array in inputs.items()})
+
+
+def _session(
+    path: Path, changed: ir.Model | None, target: Target, settings: Mapping[str, str], *, optimized: bool
+) -> Graph:
+    """Of the file itself, or of a changed graph over the same external data."""
+    onnxruntime = import_onnxruntime()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.enable_mem_pattern = False
+    if target.provider == CPU_PROVIDER:
+        # In the graph's own order and with no packed copies, the weights are in memory once.
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    if not optimized:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    source: Path | bytes = path
+    if changed is not None:
+        NameFixPass()(changed)
+        source = ir.to_proto(changed).SerializeToString()
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", str(path.parent)
+        )
+    session = open_session(source, target, options, settings)
+    names = [output.name for output in session.get_outputs()]
+    return lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))
+
+
+def native_graph(path: Path, target: Target, exposed: Collection[str] = (), *, exact: bool = False) -> Graph:
+    model, changed = _load(path, exposed)
+    settings = target.exact_options if exact else {}
+    return _in_own_types(model, _session(path, model if changed else None, target, settings, optimized=True))
+
+
+def converted_graph(path: Path, converted: Path) -> Graph:
+    """The OpenVINO IR that was made from the ONNX graph at `path`."""
+    return _in_own_types(ir.load(path), OpenVinoGraph(converted, device="CPU"))
+
+
+class EmulatedGraph:
+    """Fused operators expanded and fp16 emulated. `peaks` has each module's largest fp16 value so far."""
+
+    def __init__(self, path: Path, exposed: Collection[str] = ()) -> None:
+        model, _ = _load(path, exposed)
+        expand(model.graph, keep=["LayerNormalization"])
+        self._modules = emulate_fp16(model.graph)
+        # The optimizer would undo the rounding, and copy every weight.
+        self._graph = _in_own_types(model, _session(path, model, TARGETS["cpu"], {}, optimized=False))
+        self.peaks: dict[str, float] = {}
+
+    def __call__(self, inputs: Mapping[str, NDArray[Any]]) -> Arrays:
+        outputs = self._graph(inputs)
+        for module, peak in zip(self._modules, outputs.pop(PEAKS, ()), strict=True):
+            self.peaks[module] = max(self.peaks.get(module, 0), float(peak))
+        return outputs
