@@ -52,8 +52,8 @@ def assert_no_orphans(site):
     assert [path for path in Path().rglob("*") if ".partial" in path.name] == []
     if not site.hub:
         assert {path.name for path in Path(site.to, site.model).iterdir()} <= {"blobs", "lock", "refs.json"}
-    for head in site.repository.variants():
-        assert {f"{head.tag}.r{one.number}" for one in head.ledger.releases} <= site.refs.tags.keys()
+    releases = [(head.tag, one) for head in site.repository.variants() for one in head.ledger.releases]
+    assert {f"{tag}.r{one.number}" for tag, one in releases if not one.removed} == site.refs.tags.keys()
 
 
 @pytest.mark.parametrize("first", [True, False], ids=["first release", "later release"])

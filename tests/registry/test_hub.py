@@ -103,7 +103,7 @@ def test_a_publish_outlasts_a_fault_on_every_route(hub_site, hub, fault):
     assert_released_once(hub_site)
 
 
-@pytest.mark.parametrize("route", ["refs", "upload", "commit", "tag"])
+@pytest.mark.parametrize("route", ["refs", "commits", "tree", "upload", "commit", "tag"])
 def test_a_stalled_request_is_given_up_and_repeated(hub_site, hub, monkeypatch, route):
     monkeypatch.setenv("PUBLISHER_TIMEOUT", "0.3")
     hub.inject(route, "stall")
