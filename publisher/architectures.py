@@ -71,4 +71,4 @@ def stored_parameters(module: Any) -> dict[str, torch.nn.Parameter]:
 
 
 def full_config(module: Any) -> dict[str, Any]:
-    return module.config.to_dict() if hasattr(module.config, "to_dict") else dict(module.config)  # type: ignore[no-any-return]
+    return module.config.to_dict() if hasattr(module.config, "to_dict") else dict(module.config)

@@ -35,11 +35,13 @@ def _denoise(run: Run, checkpoint: Checkpoint, references: References, probe: Pr
     )
     scheduler.set_timesteps(DENOISING_STEPS)
     count = len(probe.prompts) - 1
-    inputs = references.inputs(probe)
     # Rows: each prompt, then the empty one for each image.
     rows = [*range(count), *[count] * count]
-    inputs = {name: array[rows] for name, array in inputs.items()}
-    channels = checkpoint.networks["unet"].config.get("out_channels", 4)
+    inputs = {name: array[rows] for name, array in references.conditioning(probe).items()}
+    config = checkpoint.networks["unet"].config
+    channels = config.get("out_channels", 4)
+    inputs["sample"] = noise(len(rows), config.get("in_channels", 4), probe.height, probe.width)
+    inputs["timestep"] = np.zeros(len(rows), np.float32)
     latents = torch.from_numpy(noise(count, channels, probe.height, probe.width))
     for at, timestep in enumerate(scheduler.timesteps):
         inputs["sample"][:, :channels] = np.tile(latents, (2, 1, 1, 1))
@@ -88,7 +90,7 @@ def _effects(
             products = (gradient * difference).movedim(channel, 0).flatten(1).sum(1)
             found[name] = Layer(grids=grids[name], effect=float(products.square().sum()), work=work)
 
-        output.requires_grad_().register_hook(weigh)
+        output.requires_grad_().register_hook(weigh)  # type: ignore[no-untyped-call]
 
     with ExitStack() as hooks, torch.enable_grad(), rereading_weights():
         for layer in layers:

@@ -149,7 +149,7 @@ def _fused_node(node: ir.Node, target: Target) -> Iterator[Finding]:
         else:
             yield Finding("error", f"{target.name} lacks {name}", "The session will not load.", remedy)
         return
-    for form in sorted(features_of(node) - {name, *target.fused}):
+    for form in sorted(feature for feature in features_of(node) if not _has(target, feature)):
         effect = "The session loads, then fails or gives wrong results."
         yield Finding("error", f"{target.name} lacks {name} with {_FORMS[form]}", effect, remedy)
     operand = node.inputs[1] if len(node.inputs) > 1 else None

@@ -87,4 +87,4 @@ def pictures(batch: int, height: int, width: int) -> NDArray[np.float32]:
     brightness, colour = fields[:, :1], fields[:, 1:]
     image = 0.5 * brightness + 0.2 * colour
     image = np.where(colour[:, :1] > 1, np.sign(brightness), image)
-    return np.clip(image, -1, 1).astype(np.float32)
+    return np.asarray(image.clip(-1, 1), np.float32)

@@ -132,7 +132,7 @@ class References:
         images = self._pictures(probe).transpose(0, 2, 3, 1) / 2 + 0.5
         return {"clip_input": pictures(probe.batch, side, side) * 2, "images": np.ascontiguousarray(images)}
 
-    def _conditioning(self, probe: Probe) -> Arrays:
+    def conditioning(self, probe: Probe) -> Arrays:
         """Noise stands in where the recipe leaves the text encoders out."""
         length, width = self._spec.prompt_length, _fixed(self._ports["encoder_hidden_states"])
         texts = [
@@ -164,7 +164,7 @@ class References:
             clean = self._latents(probe) * np.float32(vae.config.get("scaling_factor") or _LATENT_SCALING)
             angle = (timestep * np.float32(np.pi / 2000))[:, None, None, None]
             sample = np.cos(angle) * _cycled(clean, sample.shape[1], axis=1) + np.sin(angle) * sample
-        return {"sample": sample, "timestep": timestep, **self._conditioning(probe)}
+        return {"sample": sample, "timestep": timestep, **self.conditioning(probe)}
 
 
 def _fixed(port: Port, axis: int = -1) -> int:

@@ -135,7 +135,7 @@ class Emitter:
             node.name = f"{self.scope}/{op_type}"
             assert inputs[0] is not None
             for output in node.outputs:
-                output.dtype = inputs[0].dtype
+                output.dtype = dtype_of(inputs[0])
             if self._anchor is None:
                 self.graph.append(node)
             else:

@@ -150,11 +150,14 @@ _WEBGPU = Target(
     "WebGpuExecutionProvider",
     "onnxruntime-ep-webgpu",
     first_onnxruntime="1.24",
-    fused=_since(
-        "1.24", "AttentionBias BiasAdd BiasSplitGelu Gelu MultiHeadAttention QuickGelu SkipLayerNormalization"
-    ),
+    # Not MultiHeadAttention: on the one adapter tried, Mesa's lavapipe, its flash kernel is off by 6%.
+    # Not BiasSplitGelu, which fails there in fp16.
+    fused=_since("1.24", "BiasAdd Gelu QuickGelu SkipLayerNormalization"),
     widths={"BiasSplitGelu": (2560, 5120, 10240), "BiasAdd": (320, 640, 1280)},
-    other_fused="Attention BiasGelu FastGelu GroupNorm GroupQueryAttention MatMulNBits RotaryEmbedding".split(),
+    other_fused=(
+        "Attention AttentionBias BiasGelu BiasSplitGelu CausalAttention FastGelu GroupNorm "
+        "GroupQueryAttention MatMulNBits MultiHeadAttention RotaryEmbedding"
+    ).split(),
     missing_operators=_since(1, _RANDOM),
     missing_types=("float64",),
     newest_opset=23,

@@ -63,7 +63,7 @@ def _arithmetic(weight: Weight, first: Array, *others: Array) -> Array:
         case "scale":
             return first * np.float32(weight.factor)
         case "sum":
-            return first + others[0]  # type: ignore[no-any-return]
+            return first + others[0]
         case "int8_steps":
             return int8_steps(first)
     return in_steps(first, others[0])

@@ -10,6 +10,7 @@ import pytest
 from publisher.runtime.sessions import obstacle
 from publisher.targets import TARGETS
 from tests.building import manifest_of, write_recipe
+from tests.models import make_pipeline
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
@@ -37,16 +38,19 @@ def environment_for(target):
     }
 
 
-@pytest.mark.parametrize("family", ["sd15", "sd21", "sdxl-base"])
+@pytest.mark.parametrize("family", ["sd15", "sd21", "sdxl-base", "wide"])
 @pytest.mark.parametrize("target", INSTALLED or ["openvino", "webgpu"])
 def test_passes_the_gate_on_the_real_provider(tiny, tmp_path, target, family):
+    # The wide UNet has the channel counts that BiasSplitGelu and BiasAdd need.
+    wide = {"block_out_channels": [320, 32, 32]}
+    source = make_pipeline("sd15", tmp_path / "source", unet=wide) if family == "wide" else tiny(family)
     variants = {precision: {"target": target, "precision": precision} for precision in ("fp32", "fp16")}
     command = [
         sys.executable,
         "-m",
         "publisher",
         "build",
-        write_recipe(tmp_path, tiny(family), variants),
+        write_recipe(tmp_path, source, variants),
         "-o",
         tmp_path / "out",
     ]

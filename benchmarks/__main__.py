@@ -1,0 +1,31 @@
+"""Times publisher beside optimum in one run, and prints the table of docs/benchmarks.md."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.report import chart, table
+from benchmarks.suite import GROUPS, Suite
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("sd15", type=Path, help="SD1.5 in diffusers layout, fp32, with no safety checker")
+parser.add_argument("--sdxl", type=Path, help="SDXL in diffusers layout")
+parser.add_argument("--peer", type=Path, default=Path(".venv-consumers/bin/python"), help="optimum's Python")
+parser.add_argument("--work", type=Path, help="a folder on a disk with 25 GB free")
+parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS)
+parser.add_argument("--chart", type=Path, help="an SVG file to write")
+args = parser.parse_args()
+
+rows = []
+with tempfile.TemporaryDirectory(dir=args.work) as work:
+    suite = Suite(
+        args.sd15.resolve(), args.sdxl and args.sdxl.resolve(), args.peer.absolute(), Path(work).resolve()
+    )
+    for group in args.only:
+        for row in getattr(suite, group)():
+            rows.append(row)
+            print(table([row]).rpartition("\n")[2], file=sys.stderr, flush=True)
+print(table(rows))
+if args.chart:
+    args.chart.write_text(chart(rows), encoding="utf-8")
