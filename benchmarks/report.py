@@ -24,9 +24,11 @@ def chart(rows: list[Row]) -> str:
     pairs = [(row.work, row.ours.seconds, row.peer.seconds) for row in rows if row.peer]
     height = _PITCH * len(pairs) + 44
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="790" height="{height}" font-family="sans-serif" font-size="12">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="790" height="{height}"',
+        ' font-family="sans-serif" font-size="12">',
         '<rect width="100%" height="100%" fill="white"/>',
-        f'<text x="{_LEFT}" y="20"><tspan fill="#1f6feb">■ publisher</tspan> <tspan fill="#8c959f">■ peer</tspan>'
+        f'<text x="{_LEFT}" y="20"><tspan fill="#1f6feb">■ publisher</tspan> '
+        '<tspan fill="#8c959f">■ peer</tspan>'
         " (shorter is faster; each pair has its own scale)</text>",
     ]
     for at, (work, *times) in enumerate(pairs):

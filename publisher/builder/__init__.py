@@ -42,7 +42,7 @@ def build(
     check: CheckLevel = "quick",
     rebuild: bool = False,
 ) -> dict[str, Path]:
-    """Write each variant to `output`/TAG. A variant that fails does not stop the others; it is raised last."""
+    """Write each variant to `output`/TAG. Failures are raised after the other variants are built."""
     loaded = load_recipe(Path(recipe))
     folders = {tag: Path(output, tag) for tag in select_variants(loaded, variants)}
     for folder in folders.values():

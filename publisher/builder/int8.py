@@ -13,7 +13,7 @@ ERROR_BUDGETS = (0.05, 0.035, 0.02)
 
 
 class Layer(Frozen):
-    """`effect` is the squared relative error that quantizing it adds to the output; `work` its multiplications."""
+    """`effect` is what quantizing it adds to the output's squared relative error; `work` counts products."""
 
     grids: ActivationGrids
     effect: float

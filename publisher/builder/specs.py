@@ -45,7 +45,7 @@ def _pooled_width(checkpoint: Checkpoint) -> int:
 def _residual_divisor(vae: Network, component: ComponentName) -> int:
     """As much room as the weights can give before they turn subnormal, which some GPUs flush to zero.
 
-    A VAE's activations grow with its weights: SDXL's gets 128 for a peak of 400,000, and SD1.5's 32 for 2,000.
+    Activations grow with the weights: SDXL's gets 128 for a peak of 400,000, and SD1.5's 32 for 2,000.
     """
     tensor = vae.tensors.get(f"{component.removeprefix('vae_')}.mid_block.resnets.0.conv2.weight")
     typical = float(np.median(np.abs(tensor.read().reshape(-1)[::7].astype(np.float32)))) if tensor else 0

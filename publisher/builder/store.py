@@ -1,4 +1,4 @@
-"""The cache of finished components. An entry is used only if its files still have the hashes noted for them."""
+"""The cache of finished components. An entry is used only while its files have their noted hashes."""
 
 import os
 import shutil

@@ -9,7 +9,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from publisher.graph.emitter import FP32, MICROSOFT, operator_of
+from publisher.graph.emitter import FP16, FP32, MICROSOFT, operator_of
 from publisher.graph.expansions import features_of
 from publisher.targets import TARGETS, Target
 
@@ -152,24 +152,46 @@ def _fused_node(node: ir.Node, target: Target) -> Iterator[Finding]:
     for form in sorted(feature for feature in features_of(node) if not _has(target, feature)):
         effect = "The session loads, then fails or gives wrong results."
         yield Finding("error", f"{target.name} lacks {name} with {_FORMS[form]}", effect, remedy)
-    operand = node.inputs[1] if len(node.inputs) > 1 else None
-    fails = "The first run will fail."
-    if (
-        operand is not None
-        and operand.shape
-        and isinstance(width := operand.shape[-1], int)
-        and not target.takes_width(name, width)
-    ):
+    yield from _kernel_limits(node, target)
+
+
+def _last_size(value: ir.Value | None) -> int | None:
+    return size if value is not None and value.shape and isinstance(size := value.shape[-1], int) else None
+
+
+def _head_size(node: ir.Node) -> int | None:
+    query = node.inputs[0] if node.inputs else None
+    if query is None or query.dtype not in (FP16, None):
+        return None
+    # optimize_pipeline records no shapes, but packs its inputs with a Reshape to a constant.
+    for packed in node.inputs[:2]:
+        if packed is not None and (source := packed.producer()) and source.op_type == "Reshape":
+            target = source.inputs[-1]
+            if (
+                target is not None
+                and isinstance(shape := target.const_value, ir.serde.TensorProtoTensor)
+                and shape.size == 5
+            ):
+                return int(shape.numpy()[-1])
+    if not (size := _last_size(query)):
+        return None
+    return size if len(query.shape or ()) == 5 else size // (node.attributes.get_int("num_heads") or 1)
+
+
+def _kernel_limits(node: ir.Node, target: Target) -> Iterator[Finding]:
+    name, fails, remedy = node.op_type, "The first run will fail.", _rebuild(target)
+    second = node.inputs[1] if len(node.inputs) > 1 else None
+    if (width := _last_size(second)) and not target.takes_width(name, width):
         widths = ", ".join(map(str, target.widths[name]))
         yield Finding("error", f"{name} is {width} wide, and {target.name} takes {widths}", fails, remedy)
-    if name.endswith("GroupNorm") and target.fp32_inside_norms and operand is not None:
-        if not node.attributes.get_int("channels_last", 1) or operand.dtype != FP32:
-            yield Finding(
-                "error",
-                f"{name} on {target.name} must be channels-last with fp32 gamma and beta",
-                fails,
-                remedy,
-            )
+    if name.endswith("GroupNorm") and target.fp32_inside_norms and second is not None:
+        channels_last = node.attributes.get_int("channels_last", 1)
+        if not channels_last or second.dtype != FP32:
+            problem = f"{name} on {target.name} must be channels-last with fp32 gamma and beta"
+            yield Finding("error", problem, fails, remedy)
+    if name == "MultiHeadAttention" and (head := _head_size(node)) in target.faulty_heads:
+        effect = "The flash attention of onnxruntime 1.32 gives wrong results for it, with no error."
+        yield Finding("warning", f"{name} has heads of size {head}", effect, remedy)
 
 
 def _standard_node(node: ir.Node, target: Target, version: int) -> Iterator[Finding]:

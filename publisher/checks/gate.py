@@ -36,9 +36,9 @@ class ShortOfHeadroom(CheckError):
 
     def __init__(self, name: str, peak: float, modules: Sequence[str]) -> None:
         super().__init__(
-            f"{name}: activations reach {peak:,.0f}, first in {modules[0] or 'the network itself'}. fp16 ends at "
-            f"{FP16_MAX:,.0f} and is safe up to {ACTIVATION_LIMIT:,.0f}; pictures would come out black. "
-            "Build this component in fp32."
+            f"{name}: activations reach {peak:,.0f}, first in {modules[0] or 'the network itself'}. "
+            f"fp16 ends at {FP16_MAX:,.0f} and is safe up to {ACTIVATION_LIMIT:,.0f}; "
+            "pictures would come out black. Build this component in fp32."
         )
         self.peak, self.modules = peak, tuple(modules)
 
@@ -104,7 +104,8 @@ def _compare(subject: Subject, cases: Sequence[Case], results: Sequence[Arrays],
             elif not np.isfinite(actual).all():
                 problem = "is not finite"
             elif (error := relative_error(actual, expected)) > tolerance:
-                problem = f"differs from the source by {error:.1e}, where {subject.precision} allows {tolerance:.0e}"
+                allowed = f"{subject.precision} allows {tolerance:.0e}"
+                problem = f"differs from the source by {error:.1e}, where {allowed}"
             else:
                 worst = max(worst, error)
                 continue

@@ -27,7 +27,7 @@ def _input(tracer: Tracer, name: str, *shape: Size, dtype: ir.DataType | None = 
 
 
 def _outputs(tracer: Tracer, outputs: dict[str, Traced], sides: tuple[Size, Size] | None = None) -> None:
-    """`sides` names an image's height and width in terms of the inputs, which is how optimum sizes buffers."""
+    """`sides` names an image's height and width by the inputs', which is how optimum sizes its buffers."""
     for name, traced in outputs.items():
         if traced.dtype.is_floating_point():
             traced = traced.cast(_io_dtype(tracer))

@@ -18,7 +18,7 @@ Layer = Callable[..., Any]
 
 
 class Tracer(Emitter):
-    """Modules whose class is named in `layers` emit nodes through that function; all others run as written."""
+    """A module whose class is in `layers` emits nodes through that function; others run as written."""
 
     def __init__(self, spec: GraphSpec, module: Any, layers: Mapping[str, Layer]) -> None:
         imports = {"": spec.opset, MICROSOFT: 1}
@@ -48,7 +48,8 @@ class Tracer(Emitter):
             if not matches:
                 top = ", ".join(name for name in self._names.values() if name and "." not in name)
                 raise BuildError(
-                    f"keep_fp32: {self.spec.component} has no module {pattern!r}. Its modules start with: {top}."
+                    f"keep_fp32: {self.spec.component} has no module {pattern!r}. "
+                    f"Its modules start with: {top}."
                 )
             kept |= matches
         return kept

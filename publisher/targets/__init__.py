@@ -13,6 +13,10 @@ __all__ = ["OPSETS", "TARGETS", "Target"]
 _First = TypeVar("_First")
 
 
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 def _since(first: _First, names: str) -> dict[str, _First]:
     return dict.fromkeys(names.split(), first)
 
@@ -33,11 +37,11 @@ _CPU = Target(
         **_since("1.16", "MultiHeadAttention AttentionBias"),
         **_since("1.18", "CausalAttention"),
     },
-    other_fused=(
-        f"{_COMMON_FUSED} {_QUANTIZED} FusedConv FusedGemm Gelu GroupQueryAttention MatMulIntegerToFloat QGemm "
-        "QLinearAdd QLinearConcat QLinearConv QLinearMul QLinearSigmoid QLinearSoftmax QuickGelu "
+    other_fused=_names(
+        f"{_COMMON_FUSED} {_QUANTIZED} FusedConv FusedGemm Gelu GroupQueryAttention MatMulIntegerToFloat "
+        "QGemm QLinearAdd QLinearConcat QLinearConv QLinearMul QLinearSigmoid QLinearSoftmax QuickGelu "
         "RotaryEmbedding SkipLayerNormalization"
-    ).split(),
+    ),
     newest_opset=28,
 )
 
@@ -60,7 +64,7 @@ _CUDA = Target(
     faulty_heads={*range(136, 161, 8), *range(200, 225, 8)},
     merges_projections=True,
     fp32_inside_norms=True,
-    other_fused=f"{_COMMON_FUSED} {_QUANTIZED} FusedConv GroupQueryAttention RotaryEmbedding".split(),
+    other_fused=_names(f"{_COMMON_FUSED} {_QUANTIZED} FusedConv GroupQueryAttention RotaryEmbedding"),
     missing_operators={
         **_since(1, f"{_NOT_ON_GPUS} Acos Asin Atan Bernoulli Cosh Multinomial Sinh Tan LpNormalization"),
         **_since(1, "ConvInteger DynamicQuantizeLinear QLinearConv QLinearMatMul"),
@@ -86,7 +90,7 @@ _DIRECTML = Target(
     ),
     first_fused_opset=16,
     merges_projections=True,
-    other_fused=f"{_COMMON_FUSED} {_QUANTIZED} DynamicQuantizeMatMul MatMulIntegerToFloat QLinearAdd".split(),
+    other_fused=_names(f"{_COMMON_FUSED} {_QUANTIZED} DynamicQuantizeMatMul MatMulIntegerToFloat QLinearAdd"),
     missing_operators={
         **_since(1, f"{_NOT_ON_GPUS} {_RANDOM} Attention Compress Gelu HardSwish Loop Scan"),
         **_since(18, "ScatterElements ScatterND"),
@@ -126,7 +130,7 @@ _OPENVINO = Target(
     first_onnxruntime="1.23",
     # Left alone, OpenVINO computes in bf16 on the CPUs that have it, whatever the graph says.
     provider_options={"load_config": '{"CPU": {"INFERENCE_PRECISION_HINT": "f32"}}'},
-    other_fused=f"{_COMMON_FUSED} FusedConv FusedGemm Gelu QuickGelu SkipLayerNormalization".split(),
+    other_fused=_names(f"{_COMMON_FUSED} FusedConv FusedGemm Gelu QuickGelu SkipLayerNormalization"),
     missing_types=("float64",),
 )
 
@@ -154,10 +158,10 @@ _WEBGPU = Target(
     # Not BiasSplitGelu, which fails there in fp16.
     fused=_since("1.24", "BiasAdd Gelu QuickGelu SkipLayerNormalization"),
     widths={"BiasSplitGelu": (2560, 5120, 10240), "BiasAdd": (320, 640, 1280)},
-    other_fused=(
+    other_fused=_names(
         "Attention AttentionBias BiasGelu BiasSplitGelu CausalAttention FastGelu GroupNorm "
         "GroupQueryAttention MatMulNBits MultiHeadAttention RotaryEmbedding"
-    ).split(),
+    ),
     missing_operators=_since(1, _RANDOM),
     missing_types=("float64",),
     newest_opset=23,

@@ -12,7 +12,7 @@ def int8_steps(matrix: NDArray[Any]) -> NDArray[np.float32]:
     """For each row, the size of one step.
 
     Without VNNI, x86 adds two neighbouring products in 16 bits and saturates. So no weight and no sum of
-    neighbours may pass 127 steps (128 once rounded), which costs half a bit where 7-bit weights cost a whole one.
+    neighbours may pass 127 steps (128 once rounded). That costs half a bit; 7-bit weights cost one.
     """
     pairs = matrix[:, 1:] + matrix[:, :-1]
     ends = [end for part in (matrix, pairs) for end in (part.max(1, initial=0), -part.min(1, initial=0))]

@@ -93,7 +93,7 @@ def write_model(
     shard_size: int,
     label: str,
 ) -> dict[str, FileEntry]:
-    """Write the graph and the external data of the initializers that `weights` names; give each file's hashes."""
+    """Write the graph and the data of the initializers that `weights` names. Gives each file's hashes."""
     proto = onnx.load_from_string(model)
     shards = _lay_out([tensor for tensor in proto.graph.initializer if tensor.name in weights], shard_size)
     size = sum(slots[-1].offset + slots[-1].length for slots in shards.values())

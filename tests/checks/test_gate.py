@@ -122,7 +122,8 @@ def test_a_provider_that_does_not_start_fails_the_check(tiny, tmp_path, monkeypa
 def test_emulation_rounds_as_fp16_does_and_sees_past_an_overflow(tmp_path):
     model = onnx.parser.parse_model("""
         <ir_version: 8, opset_import: ["": 17]>
-        g (float16[2] x, float16[2] y) => (float16[2] back, float16[2] again) <float16[2] sum, float16[2] big> {
+        g (float16[2] x, float16[2] y) => (float16[2] back, float16[2] again)
+        <float16[2] sum, float16[2] big> {
             [a] sum = Add(x, y)
             [b] back = Sub(sum, x)
             [c] big = Mul(x, x)

@@ -85,6 +85,13 @@ def inspect(path, *options):
             "error",
             "fp32 gamma",
         ),
+        (
+            "y = com.microsoft.MultiHeadAttention<num_heads=8>(x, x, x)",
+            "float16[1,4,1280] x",
+            "cuda",
+            "warning",
+            "size 160",
+        ),
     ],
 )
 def test_findings(tmp_path, body, inputs, target, level, problem):
