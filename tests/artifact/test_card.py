@@ -172,6 +172,13 @@ def test_other_peoples_text_stays_text(text):
     assert (ModelCard(card).data.license, ModelCard(card).data.tags[-1]) == ("mit", line)
 
 
+def test_a_repacked_export_is_not_said_to_take_any_size():
+    from publisher.builder import adoption
+
+    card = render_card(manifest(components=component(True, safeguards=(adoption._REPACKED,))), Card())
+    assert "| Pictures | as the original export allows |" in card
+
+
 def test_a_maintainers_template(tmp_path):
     template = tmp_path / "card.md"
     template.write_text(
