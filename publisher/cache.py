@@ -2,14 +2,16 @@
 
 import json
 import os
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import platformdirs
 import xxhash
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 
 def cache_root() -> Path:
@@ -23,16 +25,23 @@ def cache_area(name: str) -> Path:
     return area
 
 
+def entry_lock(path: Path) -> "BaseFileLock":
+    from filelock import FileLock
+
+    return FileLock(cache_area("locks") / f"{key_of(str(path))}.lock")
+
+
 @contextmanager
 def write_entry(path: Path) -> Iterator[BinaryIO]:
-    """Other processes see the whole file or none."""
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    """Other processes see the whole file or none. The next writer takes over what a killed one left."""
+    partial = path.with_name(f"{path.name}.partial")
+    with entry_lock(path):
+        try:
+            with partial.open("wb") as file:
+                yield file
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def key_of(*parts: object) -> str:

@@ -146,9 +146,7 @@ def calibrate(
     measured = [_effects(run, layers, grids, sample) for sample in samples]
     return Calibration(
         layers={
-            name: layer.model_copy(
-                update={"effect": float(np.mean([each[name].effect for each in measured]))}
-            )
+            name: layer.model_copy(update={"effect": max(each[name].effect for each in measured)})
             for name, layer in measured[0].items()
         }
     )

@@ -9,7 +9,7 @@ from publisher import events
 from publisher.artifact.manifest import CheckResult, ComponentRecord, FileEntry
 from publisher.build_key import BUILD_CODE, GRAPH_CODE, code_hash, tool_versions
 from publisher.builder import int8, memos, store
-from publisher.builder.openvino_ir import IR_FILE, convert
+from publisher.builder.openvino_ir import IR_FILE, IR_FILES, convert
 from publisher.cache import key_of
 from publisher.checkpoint import SCHEDULER_FILE, Checkpoint, Network, StoredTensor
 from publisher.checks import gate
@@ -70,12 +70,7 @@ class Verdict(Frozen):
 @dataclass(frozen=True)
 class _Written:
     template: Template
-    onnx: store.Stored
-    shipped: store.Stored
-
-    def remove(self) -> None:
-        for entry in (self.onnx, self.shipped):
-            store.remove(entry.folder)
+    stored: store.Stored
 
 
 # The files, their check, and sentences for the card on what was done to keep them right.
@@ -99,7 +94,8 @@ def _network(job: Job, spec: GraphSpec) -> Network:
 
 def _key(job: Job, spec: GraphSpec, *more: object) -> str:
     inputs = (spec.model_dump(mode="json"), _network(job, spec).fingerprint, job.shard_size)
-    return key_of(*inputs, tool_versions(), code_hash(*BUILD_CODE), *more)
+    tools = tool_versions("openvino") if job.as_openvino else tool_versions()
+    return key_of(*inputs, tools, code_hash(*BUILD_CODE), *more)
 
 
 def _write(job: Job, spec: GraphSpec) -> _Written:
@@ -107,27 +103,24 @@ def _write(job: Job, spec: GraphSpec) -> _Written:
     label = f"{job.tag}: {spec.component}"
 
     def write(folder: Path) -> dict[str, FileEntry]:
-        return write_model(
+        files = write_model(
             template.model, template.weights, tensors, folder, job.shard_size, f"Building {label}"
         )
+        return files | convert(folder, f"Converting {label}") if job.as_openvino else files
 
     require_tensors(template.weights, tensors, NETWORK_OF[spec.component])
-    onnx = shipped = store.stored(_key(job, spec), write, rebuild=job.rebuild)
-    if job.as_openvino:
-        shipped = store.stored(
-            _key(job, spec, tool_versions("openvino")),
-            lambda folder: convert(onnx.folder / MODEL_FILE, folder, f"Converting {label}"),
-            rebuild=job.rebuild,
-        )
-    return _Written(template, onnx, shipped)
+    stored = store.stored(_key(job, spec), write, rebuild=job.rebuild)
+    # The ONNX graph stays beside the IR for the checks, and is not shipped.
+    shipped = {name: entry for name, entry in stored.files.items() if (name in IR_FILES) == job.as_openvino}
+    return _Written(template, store.Stored(stored.folder, shipped))
 
 
 def _subject(job: Job, spec: GraphSpec, written: _Written) -> gate.Subject:
-    converted = written.shipped.folder / IR_FILE if job.as_openvino else None
+    converted = written.stored.folder / IR_FILE if job.as_openvino else None
     # fp16 inputs and outputs round the results of a component that computes in fp32.
     precision = "fp16" if spec.io_precision == "fp16" and spec.precision == "fp32" else spec.precision
     return gate.Subject(
-        spec.component, written.onnx.folder / MODEL_FILE, TARGETS[spec.target], precision, converted
+        spec.component, written.stored.folder / MODEL_FILE, TARGETS[spec.target], precision, converted
     )
 
 
@@ -138,29 +131,29 @@ def _widen(spec: GraphSpec, modules: tuple[str, ...]) -> GraphSpec:
 def _write_checked(job: Job, spec: GraphSpec) -> tuple[_Written, Verdict]:
     references = job.references(spec)
     native = gate.runs_natively(TARGETS[spec.target], job.as_openvino)
-    key = _key(job, spec, references.key, job.as_openvino, native, import_onnxruntime().__version__)
+    key = _key(job, spec, references.key, native, import_onnxruntime().__version__)
     known = None if job.rebuild else memos.recall("references", key, Verdict)
     widened, overflow = (known.widened, known.overflow) if known else ((), 0.0)
     for attempt in range(WIDENING_ROUNDS + 1):
         written = _write(job, _widen(spec, widened))
-        if known and known.files == written.shipped.files:
+        if known and known.files == written.stored.files:
             return written, known
         try:
             cases = references.cases()
             with events.step(f"Checking {job.tag}: {spec.component}"):
                 result = gate.check(_subject(job, spec, written), cases)
         except gate.ShortOfHeadroom as shortage:
-            written.remove()
+            store.remove(written.stored.folder)
             if spec.precision != "fp16" or EVERY_MODULE in widened:
                 raise
             last_resort = attempt == WIDENING_ROUNDS - 1 or "" in shortage.modules
             widened = (EVERY_MODULE,) if last_resort else tuple(dict.fromkeys(widened + shortage.modules))
             overflow = max(overflow, shortage.peak)
         except CheckError:
-            written.remove()
+            store.remove(written.stored.folder)
             raise
         else:
-            verdict = Verdict(files=written.shipped.files, result=result, widened=widened, overflow=overflow)
+            verdict = Verdict(files=written.stored.files, result=result, widened=widened, overflow=overflow)
             return written, memos.remember("references", key, verdict)
     raise AssertionError("the last round widens every module")
 
@@ -204,6 +197,7 @@ def _make_quantized(job: Job, spec: GraphSpec) -> _Made:
             return written, result, [sentence]
         except CheckError as error:
             failure = error
+            events.notice(f"{job.tag}: with int8 layers chosen for an error of {budget}, {error}")
     raise failure
 
 
@@ -221,5 +215,5 @@ def make_component(job: Job, spec: GraphSpec) -> Component:
         check=result,
     )
     return Component(
-        record, written.shipped, template.config, None if job.as_openvino else template.minimum_onnxruntime
+        record, written.stored, template.config, None if job.as_openvino else template.minimum_onnxruntime
     )

@@ -8,8 +8,10 @@ from publisher.artifact.disk import chunks_of, require_space
 from publisher.artifact.manifest import FileEntry
 from publisher.errors import BuildError
 from publisher.runtime.graphs import import_openvino
+from publisher.template import MODEL_FILE
 
 IR_FILE = "openvino_model.xml"
+IR_FILES = (IR_FILE, "openvino_model.bin")
 
 
 def _entry_of(path: Path) -> FileEntry:
@@ -19,13 +21,16 @@ def _entry_of(path: Path) -> FileEntry:
     return hasher.entry()
 
 
-def convert(model: Path, folder: Path, label: str) -> dict[str, FileEntry]:
+def convert(folder: Path, label: str) -> dict[str, FileEntry]:
+    """Write the IR beside the ONNX graph."""
     openvino = import_openvino()
-    require_space(folder, sum(path.stat().st_size for path in model.parent.iterdir()))
+    require_space(folder, sum(path.stat().st_size for path in folder.iterdir()))
     with events.step(label):
         try:
             # An fp16 graph's weights are compressed already, and what it keeps in fp32 must stay so.
-            openvino.save_model(openvino.Core().read_model(model), folder / IR_FILE, compress_to_fp16=False)
+            openvino.save_model(
+                openvino.Core().read_model(folder / MODEL_FILE), folder / IR_FILE, compress_to_fp16=False
+            )
         except RuntimeError as error:
             raise BuildError(f"OpenVINO cannot convert the graph: {error}") from error
-        return {path.name: _entry_of(path) for path in sorted(folder.iterdir())}
+        return {name: _entry_of(folder / name) for name in IR_FILES}

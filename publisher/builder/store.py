@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import xxhash
-from filelock import FileLock
 from pydantic import TypeAdapter, ValidationError
 
 from publisher.artifact.bundle import Bundle
 from publisher.artifact.disk import chunks_of
 from publisher.artifact.manifest import FileEntry
-from publisher.cache import cache_area, write_entry
+from publisher.cache import cache_area, entry_lock, write_entry
 
 _INDEX = "index.json"
 _Index = TypeAdapter(dict[str, FileEntry])
@@ -23,10 +22,6 @@ _Index = TypeAdapter(dict[str, FileEntry])
 class Stored:
     folder: Path
     files: dict[str, FileEntry]
-
-
-def _lock(key: str) -> FileLock:
-    return FileLock(cache_area("locks") / f"{key}.lock")
 
 
 def _is_intact(path: Path, entry: FileEntry) -> bool:
@@ -51,7 +46,7 @@ def _intact_files(folder: Path) -> dict[str, FileEntry] | None:
 def stored(key: str, write: Callable[[Path], dict[str, FileEntry]], *, rebuild: bool = False) -> Stored:
     """The entry for `key`, made by `write` in an empty folder unless it is there and whole."""
     folder = cache_area("components") / key
-    with _lock(key):
+    with entry_lock(folder):
         if not rebuild and (files := _intact_files(folder)):
             os.utime(folder)
             return Stored(folder, files)
@@ -68,7 +63,7 @@ def stored(key: str, write: Callable[[Path], dict[str, FileEntry]], *, rebuild: 
 
 
 def remove(folder: Path) -> None:
-    with _lock(folder.name):
+    with entry_lock(folder):
         shutil.rmtree(folder, ignore_errors=True)
 
 
