@@ -63,7 +63,7 @@ def _read(path: Path, offset: int, size: int) -> Array:
 
 def _read_embedded(graph: ExportedGraph, start: int, end: int) -> Array:
     with reporting_invalid(graph.label):
-        proto = onnx.TensorProto.FromString(_read(graph.model, start, end - start).data)
+        proto = onnx.TensorProto.FromString(_read(graph.model, start, end - start).tobytes())
         return onnx.numpy_helper.to_array(proto)
 
 

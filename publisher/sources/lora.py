@@ -14,7 +14,8 @@ from publisher.sources.lora_file import Factors, flattened, read_lora
 from publisher.sources.places import Place
 from publisher.sources.tensors import Array
 
-_BLOCK_ELEMENTS = 2**18
+# In smaller blocks, most of the time goes to BLAS threads waiting for each other.
+_BLOCK_ELEMENTS = 2**22
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class _Merged:
     changes: tuple[Factors, ...]
 
     def read(self) -> Array:
-        """In float64, where float32 products would differ between CPUs; by rows, to stay in the cache."""
+        """In float64, where float32 products would differ between CPUs; by rows, to bound the memory."""
         weight = self.base.read().astype(np.float32, copy=False).reshape(self.base.shape[0], -1)
         down = np.vstack([_matrix(change.down) for change in self.changes])
         up = np.hstack([_matrix(change.up) * change.gain for change in self.changes])
