@@ -186,6 +186,7 @@ def test_what_the_export_lacks_is_left_out(copy, build):
         shutil.rmtree(copy / name)
     folder = build(copy, check="none")
     assert "safety_checker" in read_manifest(folder).left_out
+    assert "multiples of 8" not in (folder / "README.md").read_text(encoding="utf-8")
     assert json.loads((folder / "model_index.json").read_text())["safety_checker"] == [None, None]
 
 
