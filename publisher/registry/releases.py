@@ -9,13 +9,13 @@ from typing import Literal
 
 from publisher import events
 from publisher.artifact.checksums import entry_of
-from publisher.artifact.documents import LEDGER
+from publisher.artifact.documents import LEDGER, MAX_DOCUMENT_SIZE
 from publisher.artifact.ledger import Ledger, Release
 from publisher.artifact.manifest import Manifest
 from publisher.artifact.verification import refuse
 from publisher.errors import RegistryError, VerificationError
 from publisher.registry.branch import Move, move_branch, uploads_of
-from publisher.registry.interface import Stored, Upload
+from publisher.registry.interface import Changes, Stored, Upload
 from publisher.registry.reference import release_tag
 from publisher.registry.repository import Repository, Snapshot
 from publisher.registry.transfer import ATTRIBUTES, compare_tree
@@ -173,7 +173,10 @@ def roll_back(target: Snapshot) -> None:
         if head.ledger.signer and not target.ledger.signer:
             events.notice(f"{target} is not signed, so pulls that require a signer will refuse it.")
         lacking, stale = _changes(repository, head, target.manifest, target.ledger.documents, repair=False)
-        restored = dict.fromkeys((*lacking, *target.ledger.documents), Stored(target.commit))
+        # The Hub's client would copy a small file by downloading it and committing whatever arrives.
+        large = {path for path in lacking if target.files[path].size > MAX_DOCUMENT_SIZE}
+        small = {path: target.document(path) for path in {*lacking, *target.ledger.documents} - large}
+        restored: Changes = {**uploads_of(small), **dict.fromkeys(large, Stored(target.commit))}
         ledger = target.ledger.model_copy(update={"releases": head.ledger.releases})
         return Move(f"Roll {target.tag} back to r{number}", ledger, {**restored, **dict.fromkeys(stale)})
 

@@ -12,6 +12,7 @@ from publisher.artifact.checksums import entry_of, sha256sums
 from publisher.artifact.documents import (
     CARD,
     CHECKSUMS,
+    DOCUMENTS,
     LEDGER,
     MANIFEST,
     MAX_DOCUMENT_SIZE,
@@ -54,10 +55,12 @@ class Snapshot:
         return release_tag(self.tag, self.ledger.current) in self.repository.refs.tags
 
     def document(self, name: str) -> bytes:
+        """Verified. A file of the payload will do too, if it is as small as a document."""
+        expected = self.ledger.documents.get(name) if name in DOCUMENTS else self.files.get(name)
         # Twice, since one wrong answer may be the network's doing.
         for fresh in (False, True):
             data = self.repository.read(self.commit, name, fresh)
-            if data is not None and entry_of(data) == self.ledger.documents.get(name):
+            if data is not None and entry_of(data) == expected:
                 return data
         raise VerificationError(
             f"{name} of {self} is missing, or is not the one that was published. "

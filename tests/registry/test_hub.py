@@ -234,3 +234,18 @@ def test_the_hubs_offline_switch_means_an_offline_pull(hub_site, monkeypatch, no
     assert "Offline: using" in notices[-1]
     with pytest.raises(RegistryError, match="HF_HUB_OFFLINE is set"):
         hub_site.publish()
+
+
+def test_a_rollback_commits_no_wrong_byte_and_moves_no_large_file(hub_site, hub, monkeypatch):
+    monkeypatch.setenv("FAKE_SIZE", "17000000")
+    hub_site.publish(1), hub_site.publish(2)
+    hub.log.clear()
+    flipped = []
+    hub.fault = lambda request: (
+        "flip" if request.path.endswith("README.md") and not (flipped or flipped.append(1)) else None
+    )
+    hub_site.run("rollback", "acme/demo:fp32-cpu")
+
+    assert flipped
+    assert hub.requests("download", "upload") == []
+    assert hub_site.served(among=[1, 2]) == 1
