@@ -68,14 +68,8 @@ class Facts:
         return f"A {family.title if family else 'Stable Diffusion'} model"
 
     @property
-    def repacked(self) -> bool:
-        """Someone else's export has limits of its own, such as sides that are multiples of 64."""
-        notes = (note for record in self.manifest.components.values() for note in record.safeguards)
-        return any(note.startswith("Repacked from an existing ONNX graph") for note in notes)
-
-    @property
     def shapes(self) -> str:
-        if self.repacked:
+        if self.manifest.repacked:
             return "as the original export allows"
         size, batch = self.manifest.variant.size, self.manifest.variant.batch
         return ("{}x{}".format(*size) if size else "any size") + (

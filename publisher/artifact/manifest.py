@@ -102,6 +102,7 @@ class Manifest(Record):
 
     `card_files` are the pictures that the card shows. `pipeline` is the diffusers class, None for a lone VAE.
     `left_out` names the components that the source has and the artifact lacks.
+    `repacked` graphs are someone else's export, with its limits on sizes.
     """
 
     format_version: int = FORMAT_VERSION
@@ -119,6 +120,7 @@ class Manifest(Record):
     minimum_onnxruntime: str | None
     components: dict[str, ComponentRecord]
     left_out: tuple[str, ...] = ()
+    repacked: bool = False
     samples: tuple[SampleRecord, ...] = ()
     files: dict[str, FileEntry]
     card_files: dict[str, FileEntry] = {}

@@ -63,6 +63,7 @@ def _bundle(
         minimum_onnxruntime=newest(minimums) if minimums else None,
         components={name: component.record for name, component in components.items()},
         left_out=left_out(checkpoint, components),
+        repacked=isinstance(checkpoint, Export),
         files=dict(sorted(files.items())),
     )
     bundle = Bundle(manifest, contents)

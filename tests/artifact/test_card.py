@@ -173,9 +173,7 @@ def test_other_peoples_text_stays_text(text):
 
 
 def test_a_repacked_export_is_not_said_to_take_any_size():
-    from publisher.builder import adoption
-
-    card = render_card(manifest(components=component(True, safeguards=(adoption._REPACKED,))), Card())
+    card = render_card(manifest(repacked=True), Card())
     assert "| Pictures | as the original export allows |" in card
 
 

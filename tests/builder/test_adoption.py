@@ -170,6 +170,7 @@ def test_a_repacking_fault_fails_the_check(copy, build, monkeypatch, empty_cache
 
 def test_an_fp16_export_is_repacked_as_it_is(exported, copy, build):
     first = build(exported, HALF, components=["vae_decoder"])
+    assert "as the original export allows" in (first / "README.md").read_text("utf-8")
     shutil.copytree(first / "vae_decoder", copy / "vae_decoder", dirs_exist_ok=True)
     before, after = (
         onnx.load(first / DECODER),
