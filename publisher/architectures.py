@@ -1,5 +1,6 @@
 """The diffusers and transformers modules, made from their configs without weights."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -51,7 +52,7 @@ def skeleton(class_name: str, config: dict[str, Any]) -> Any:
         raise SourceError(f"{class_name} is not a network of Stable Diffusion 1, 2 or XL.")
 
     with _config_errors(class_name), torch.device("meta"), _SkipInitialization():
-        module = construct(dict(config)).eval().requires_grad_(False)
+        module = construct(copy.deepcopy(config)).eval().requires_grad_(False)
     for child in module.modules():
         # The one buffer that no checkpoint needs to supply.
         if hasattr(child, "position_ids"):

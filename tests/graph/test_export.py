@@ -123,6 +123,16 @@ def test_every_opset_is_really_emitted(opset, ir_version):
         onnx.checker.check_model(model, full_check=True)
 
 
+def test_tracing_leaves_the_spec_as_it_was_for_its_cache_key():
+    class_name, config = NETWORKS["safety_checker"]
+    spec = GraphSpec(
+        component="safety_checker", class_name=class_name, config=config | {"vision_config_dict": {}}
+    )
+    before = spec.model_dump_json()
+    export(spec)
+    assert spec.model_dump_json() == before
+
+
 def test_directml_at_an_old_opset_suits_an_old_runtime():
     old = template(config=models.UNETS["sd15"], target="directml", precision="fp16", opset=15)
     assert (old.fused, old.minimum_onnxruntime) == ({}, "1.14")
