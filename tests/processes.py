@@ -33,7 +33,8 @@ def _die_at(step, root):
         nonlocal seen
         writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
         if (writes or event in ("os.rename", "os.remove", "os.rmdir")) and not isinstance(arguments[0], int):
-            seen += Path(os.fsdecode(arguments[0])).absolute().is_relative_to(root)
+            path = Path(os.fsdecode(arguments[0])).absolute()
+            seen += path.is_relative_to(root) and path.parent.name != "locks"
             if seen == step:
                 os._exit(KILLED)
 
