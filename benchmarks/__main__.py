@@ -13,6 +13,7 @@ parser.add_argument("sd15", type=Path, help="SD1.5 in diffusers layout, fp32, wi
 parser.add_argument("--sdxl", type=Path, help="SDXL in diffusers layout")
 parser.add_argument("--peer", type=Path, default=Path(".venv-consumers/bin/python"), help="optimum's Python")
 parser.add_argument("--work", type=Path, help="a folder on a disk with 25 GB free")
+parser.add_argument("--recipes", nargs="+", type=Path, default=[], help="further recipes to time")
 parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS)
 parser.add_argument("--chart", type=Path, help="an SVG file to write")
 args = parser.parse_args()
@@ -20,7 +21,11 @@ args = parser.parse_args()
 rows = []
 with tempfile.TemporaryDirectory(dir=args.work) as work:
     suite = Suite(
-        args.sd15.resolve(), args.sdxl and args.sdxl.resolve(), args.peer.absolute(), Path(work).resolve()
+        args.sd15.resolve(),
+        args.sdxl and args.sdxl.resolve(),
+        args.peer.absolute(),
+        Path(work).resolve(),
+        args.recipes,
     )
     for group in args.only:
         for row in getattr(suite, group)():

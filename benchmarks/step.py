@@ -1,7 +1,6 @@
-"""Prints the seconds to load a graph and to run it on the CPU, in a default session."""
+"""Prints the seconds to load a graph and of the fastest of three runs on the CPU, in a default session."""
 
 import json
-import statistics
 import sys
 import time
 
@@ -14,8 +13,8 @@ start = time.perf_counter()
 session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
 loaded = time.perf_counter() - start
 inputs, times = inputs_for(session, batch, 512), []
-for _ in range(4):
+for _ in range(3):
     start = time.perf_counter()
     session.run(None, inputs)
     times.append(time.perf_counter() - start)
-print(json.dumps([loaded, statistics.median(times[1:])]))
+print(json.dumps([loaded, min(times)]))

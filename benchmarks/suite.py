@@ -35,6 +35,7 @@ class Suite:
     sdxl: Path | None
     peer: Path
     work: Path
+    recipes: list[Path]
     _exported: Measure | None = None
 
     def _clear(self, *names: str) -> None:
@@ -98,6 +99,8 @@ class Suite:
         yield Row("cold fp16-cuda build, no checks", self._build("fp16-cuda", "none"), peer, against)
         if self.sdxl:
             yield Row("SDXL: cold fp16-cuda build, no checks", self._build("fp16-cuda", "none", self.sdxl))
+            for command in ("inspect", "verify"):
+                yield Row(f"SDXL: `{command}`", self._ours(command, self.work / "ours/fp16-cuda"))
 
     def registry(self) -> Iterator[Row]:
         self._clear("ours", "cache")
@@ -146,5 +149,11 @@ class Suite:
         quantized = self._step(self.work / "ours/int8-cpu/unet/model.onnx", 2)
         yield Row("int8 UNet on the CPU: step", quantized[1], peers["unet"][1], against)
 
+    def others(self) -> Iterator[Row]:
+        for recipe in self.recipes:
+            self._clear("ours", "cache")
+            built = self._ours("build", recipe, "--check", "none", "-o", self.work / "ours")
+            yield Row(f"{recipe.stem}: cold build, no checks", built)
 
-GROUPS = ("builds", "checked", "fp16", "registry", "steps")
+
+GROUPS = ("builds", "checked", "fp16", "registry", "steps", "others")

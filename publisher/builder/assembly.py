@@ -36,6 +36,11 @@ def _bundle(
         recipe.calibration_prompts,
     )
     specs = {name: graph_spec(checkpoint, variant, name) for name in names}
+    if variant.precision == "int8" and all(spec.precision != "int8" for spec in specs.values()):
+        raise BuildError(
+            "`precision: int8` quantizes the UNet, and this variant would have nothing in int8. "
+            "To quantize another component, name it in `precisions`."
+        )
     components = {name: make_component(job, spec) for name, spec in specs.items()}
 
     small = pipeline_files(checkpoint, components)

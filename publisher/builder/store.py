@@ -51,7 +51,7 @@ def stored(key: str, write: Callable[[Path], dict[str, FileEntry]], *, rebuild: 
             os.utime(folder)
             return Stored(folder, files)
         shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)
         try:
             files = write(folder)
             with write_entry(folder / _INDEX) as index:

@@ -49,6 +49,8 @@ def _session(
         options.add_session_config_entry("session.disable_prepacking", "1")
     if not optimized:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # Emulation makes several copies of each activation, and an arena would keep room for all sizes.
+        options.enable_cpu_mem_arena = False
     source: Path | bytes = path
     if changed is not None:
         NameFixPass()(changed)

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from publisher.builder import int8
-from publisher.errors import CheckError
+from publisher.errors import BuildError, CheckError
 from publisher.template import ActivationGrids
 from tests import models
 from tests.building import build, changed_copy, graph_of, manifest_of
@@ -50,6 +50,11 @@ def test_a_layer_with_an_outlier_channel_stays_in_float(tiny, tmp_path):
     modules = quantized_modules(build(tmp_path, source, INT8 | {"keep_fp32": ["unet.mid_block"]}, **PARTS))
     assert f"{block}.conv2" not in modules and "down_blocks.1.resnets.0.conv2" in modules
     assert not [module for module in modules if module.startswith("mid_block")]
+
+
+def test_a_variant_with_nothing_to_quantize_is_not_called_int8(tiny, tmp_path):
+    with pytest.raises(BuildError, match="nothing in int8"):
+        build(tmp_path, tiny("vae"), INT8)
 
 
 def test_the_gate_refuses_a_calibration_that_does_not_hold(tiny, tmp_path, monkeypatch):
