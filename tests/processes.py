@@ -8,6 +8,7 @@ import signal
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 KILLED = 137
@@ -27,14 +28,16 @@ def _context():
 
 def _die_at(step, root):
     """End with no clean-up, as on SIGKILL, just before the step-th change to a file under `root`."""
-    seen = 0
+    seen, changes = 0, Counter()
 
     def hook(event, arguments):
         nonlocal seen
         writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
         if (writes or event in ("os.rename", "os.remove", "os.rmdir")) and not isinstance(arguments[0], int):
             path = Path(os.fsdecode(arguments[0])).absolute()
-            seen += path.is_relative_to(root) and path.parent.name != "locks"
+            changes[event, path] += 1
+            # A weights file is opened once for each tensor, and the third time is like the hundredth.
+            seen += path.is_relative_to(root) and path.parent.name != "locks" and changes[event, path] <= 3
             if seen == step:
                 os._exit(KILLED)
 
