@@ -18,7 +18,7 @@ SIDE = 256
 VARIANTS = {
     "fp32": {"precision": "fp32"},
     "fp16": {"precision": "fp16", "target": "cuda"},
-    "int8": {"precisions": {"vae_decoder": "int8"}},
+    "int8": {"precision": "int8", "precisions": {"vae_decoder": "int8"}},
 }
 
 
