@@ -17,6 +17,7 @@ from publisher.checks.references import References
 from publisher.checks.torch_runs import call, rereading_weights, streamed_module
 from publisher.errors import BuildError
 from publisher.families import NETWORK_OF
+from publisher.graph.layers import is_pointwise
 from publisher.template import ActivationGrids, GraphSpec
 from publisher.weights.int8 import in_steps, int8_steps
 
@@ -55,18 +56,18 @@ def _rounded(x: torch.Tensor, grid: tuple[float, int]) -> torch.Tensor:
     return torch.fake_quantize_per_tensor_affine(x, *grid, 0, 255)
 
 
-def _quantized_output(layer: Any, x: torch.Tensor, grids: ActivationGrids) -> torch.Tensor:
-    weight = layer.weight.numpy()
-    steps = int8_steps(np.moveaxis(weight, 1, -1).reshape(len(weight), -1))
-    kernel = torch.from_numpy(in_steps(weight, steps) * steps.reshape(-1, *[1] * (weight.ndim - 1)))
+def _quantized_output(layer: Any, x: torch.Tensor, grids: ActivationGrids | None) -> torch.Tensor:
+    """With no grids the layer runs as matrix products, which take their range at run time."""
+    weight = layer.weight.movedim(1, -1)
+    matrix = weight.flatten(1) if grids else weight.flatten(0, -2)
+    steps = int8_steps(matrix.numpy())
+    rounded = torch.from_numpy(in_steps(matrix.numpy(), steps) * steps[:, None])
+    kernel = rounded.reshape(weight.shape).movedim(-1, 1)
+    x = _rounded(x, grids.input if grids else grid_for(float(x.min()), float(x.max())))
     if isinstance(layer, torch.nn.Linear):
-        return torch.nn.functional.linear(
-            _rounded(x, grid_for(float(x.min()), float(x.max()))), kernel, layer.bias
-        )
-    convolved = torch.nn.functional.conv2d(
-        _rounded(x, grids.input), kernel, layer.bias, layer.stride, layer.padding
-    )
-    return _rounded(convolved, grids.output)
+        return torch.nn.functional.linear(x, kernel, layer.bias)
+    convolved = torch.nn.functional.conv2d(x, kernel, layer.bias, layer.stride, layer.padding)
+    return _rounded(convolved, grids.output) if grids else convolved
 
 
 def _effects(
@@ -80,14 +81,17 @@ def _effects(
     found: dict[str, Layer] = {}
 
     def watch(layer: Any, arguments: tuple[torch.Tensor], output: torch.Tensor) -> None:
-        name, channel = layers[layer], -1 if isinstance(layer, torch.nn.Linear) else 1
+        name, linear = layers[layer], isinstance(layer, torch.nn.Linear)
+        # The graph has an upsampler's convolution as matrix products on a quarter of the pixels.
+        upsampler = ".upsamplers." in name
         with torch.no_grad():
-            difference = _quantized_output(layer, arguments[0], grids[name]) - output
-        work = output.numel() * layer.weight[0].numel()
+            fixed = None if linear or upsampler or is_pointwise(layer) else grids[name]
+            difference = _quantized_output(layer, arguments[0], fixed) - output
+        work = output.numel() * layer.weight[0].numel() // (4 if upsampler else 1)
 
         def weigh(gradient: torch.Tensor) -> None:
             # Channels round independently, so squaring them one by one gives a steadier mean.
-            products = (gradient * difference).movedim(channel, 0).flatten(1).sum(1)
+            products = (gradient * difference).movedim(-1 if linear else 1, 0).flatten(1).sum(1)
             found[name] = Layer(grids=grids[name], effect=float(products.square().sum()), work=work)
 
         output.requires_grad_().register_hook(weigh)  # type: ignore[no-untyped-call]

@@ -8,8 +8,8 @@ DEFAULT_PROMPTS = (
     "a photograph of a red fox in a snowy forest at dawn, sharp focus",
     "portrait of a woman in a neon-lit street, anime illustration, vivid colours",
 )
-# Predicted relative errors to aim at, tried in turn until the gate is passed.
-ERROR_BUDGETS = (0.05, 0.035, 0.02)
+# Predicted relative errors, tried in turn until the gate is passed. Measured ones run about a fifth higher.
+ERROR_BUDGETS = (0.045, 0.035, 0.02)
 
 
 class Layer(Frozen):

@@ -16,6 +16,7 @@ from publisher.graph.layers import LAYERS
 from publisher.graph.projections import merge_projections
 from publisher.graph.quantization import quantize
 from publisher.graph.tracer import Tracer
+from publisher.graph.upsampling import UPSAMPLING_LAYERS
 from publisher.template import GraphSpec, Template
 
 
@@ -27,6 +28,13 @@ def _optimize(tracer: Tracer) -> None:
         merge_projections(graph)
     quantize(graph, tracer.spec.quantized)
     expand(graph, keep={*tracer.fused, *(["LayerNormalization"] if tracer.opset >= 17 else [])})
+
+
+def _forget_image_shapes(graph: ir.Graph) -> None:
+    for node in graph:
+        for value in node.outputs:
+            if len(value.shape or ()) == 4 and not value.is_graph_output():
+                value.shape = None
 
 
 def _name_nodes(graph: ir.Graph) -> None:
@@ -43,7 +51,7 @@ def _name_nodes(graph: ir.Graph) -> None:
 
 def export(spec: GraphSpec) -> Template:
     module = skeleton(spec.class_name, spec.config)
-    tracer = Tracer(spec, module, LAYERS | ATTENTION_LAYERS)
+    tracer = Tracer(spec, module, LAYERS | ATTENTION_LAYERS | UPSAMPLING_LAYERS)
     COMPONENTS[spec.component](tracer, module)
 
     graph = tracer.graph
@@ -54,6 +62,8 @@ def export(spec: GraphSpec) -> Template:
     _optimize(tracer)
     RemoveUnusedNodesPass()(model)
     RemoveUnusedOpsetsPass()(model)
+    if not tracer.target.declares_image_shapes:
+        _forget_image_shapes(graph)
     _name_nodes(graph)
     fused = [node for node in graph if node.domain == MICROSOFT]
     return Template(

@@ -69,7 +69,7 @@ def fuse_residual_sums(graph: ir.Graph, target: Target, fused: Collection[str]) 
         (total,) = node.outputs
         first, second = node.inputs
         assert first is not None and second is not None
-        if first.shape != total.shape:
+        if total.shape is None or first.shape != total.shape:
             continue
         sizes, alike = sizes_of(total), second.shape == total.shape
         norms = {operator_of(user): user for user in total.consumers()}

@@ -1,6 +1,5 @@
 """The nodes of each basic layer. Every function stands in for the `forward` of the class that names it."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -35,13 +34,18 @@ def _convolved(size: Size, kernel: int, stride: int, padding: int) -> Size:
     return Dim(f"({size}{2 * padding - kernel + stride:+})/{stride}")
 
 
+def is_pointwise(convolution: Any) -> bool:
+    return bool(convolution.kernel_size == convolution.stride == (1, 1))
+
+
 def convolution(tracer: Tracer, module: Any, image: Traced) -> Traced:
     kernel, bias, dtype = tracer.weights[module.weight], tracer.weights.get(module.bias), tracer.dtype
     order, operator = tracer.image_order, "Conv"
+    # An int8 product takes its range at run time and leaves its result unrounded; a convolution does neither.
+    if is_pointwise(module) and (order == CHANNELS_LAST or tracer.spec.precision == "int8"):
+        pixels = project(tracer, image.permute(*CHANNELS_LAST), kernel.reshape(*kernel.shape[:2]), bias)
+        return pixels.permute(0, 3, 1, 2)
     if order == CHANNELS_LAST:
-        if module.kernel_size == module.stride == (1, 1):
-            pixels = project(tracer, image.permute(*CHANNELS_LAST), kernel.reshape(*kernel.shape[:2]), bias)
-            return pixels.permute(0, 3, 1, 2)
         kernel, operator = kernel.transpose(*CHANNELS_LAST), "ms.NhwcConv"
     value = tracer.op(
         operator,
@@ -102,27 +106,6 @@ def gated_gelu(tracer: Tracer, module: Any, x: Traced) -> Traced:
     return signal * gate.unary("ms.Gelu")
 
 
-def upsample(tracer: Tracer, module: Any, image: Traced, output_size: Sequence[Size] | None = None) -> Traced:
-    if module.norm is not None or module.use_conv_transpose or not module.interpolate:
-        raise tracer.unsupported("upsampling other than by nearest neighbours")
-    order = tracer.image_order
-    shape = (*image.shape[:2], *(output_size or [size * 2 for size in image.shape[2:]]))
-    scales = sizes = None
-    if output_size:
-        sizes = tracer.shape_tensor([shape[axis] for axis in order])
-    else:
-        scales = tracer.constant(np.array([1, 1, 2, 2], np.float32)[list(order)])
-    value = tracer.op(
-        "Resize",
-        *(image.laid_out(order), None, scales, *([sizes] if sizes else [])),
-        mode="nearest",
-        nearest_mode="floor",
-        coordinate_transformation_mode="asymmetric",
-    )
-    larger = tracer.wrap(value, shape, order)
-    return module.conv(larger) if module.use_conv else larger
-
-
 def sinusoids(tracer: Tracer, module: Any, steps: Traced) -> Traced:
     """Always in fp32: near 1000, fp16 has a step of a half, which is half a radian at the top frequency."""
     half = module.num_channels // 2
@@ -144,6 +127,5 @@ LAYERS: dict[str, Layer] = {
     "LayerNorm": layer_norm,
     "GEGLU": gated_gelu,
     "QuickGELUActivation": lambda tracer, module, x: x.unary("ms.QuickGelu", alpha=1.702),
-    "Upsample2D": upsample,
     "Timesteps": sinusoids,
 }

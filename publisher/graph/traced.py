@@ -141,7 +141,7 @@ def concatenate(parts: Sequence[Traced], dim: int = 0) -> Traced:
     return tracer.wrap(tracer.op("Concat", *values, axis=first.order.index(axis)), shape, first.order)
 
 
-def _pad(image: Traced, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Traced:
+def pad(image: Traced, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Traced:
     if mode != "constant" or value:
         raise image.tracer.unsupported(f"{mode} padding with {value}")
     before, after = (0, 0, pad[2], pad[0]), (0, 0, pad[3], pad[1])
@@ -163,7 +163,7 @@ _FUNCTIONS: dict[object, Callable[..., Any]] = {
     torch.cat: concatenate,
     torch.concat: concatenate,
     torch.chunk: Traced.chunk,
-    F.pad: _pad,
+    F.pad: pad,
     F.gelu: _gelu,
     F.dropout: lambda operand, *args, **kwargs: operand,
     F.relu: lambda operand, inplace=False: operand.unary("Relu"),

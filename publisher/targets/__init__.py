@@ -37,6 +37,8 @@ _CPU = Target(
         **_since("1.16", "MultiHeadAttention AttentionBias"),
         **_since("1.18", "CausalAttention"),
     },
+    enlarges_last=True,
+    declares_image_shapes=False,
     other_fused=_names(
         f"{_COMMON_FUSED} {_QUANTIZED} FusedConv FusedGemm Gelu GroupQueryAttention MatMulIntegerToFloat "
         "QGemm QLinearAdd QLinearConcat QLinearConv QLinearMul QLinearSigmoid QLinearSoftmax QuickGelu "

@@ -37,6 +37,10 @@ class Target:
     # Attention head sizes that an fp16 kernel gets wrong.
     faulty_heads: Collection[int] = ()
     merges_projections: bool = False
+    # Whether arithmetic costs more than moving data, so that upsampling should multiply first.
+    enlarges_last: bool = False
+    # onnxruntime gives values of one declared shape one buffer, which it holds from the first to the last.
+    declares_image_shapes: bool = True
     # Whether the fp16 GroupNorm kernel is known to compute in fp32.
     fp32_inside_norms: bool = False
 

@@ -18,6 +18,7 @@ from publisher.artifact.manifest import FileEntry
 from publisher.checkpoint import StoredTensor
 from publisher.template import MODEL_FILE, WEIGHTS_FILE, Weight
 from publisher.weights.evaluation import Array, evaluate
+from publisher.weights.reading import read_once
 
 PAGE = 4096
 # Windows maps files only at multiples of this. Small tensors would be mostly padding at that distance.
@@ -98,6 +99,7 @@ def write_model(
     shards = _lay_out([tensor for tensor in proto.graph.initializer if tensor.name in weights], shard_size)
     size = sum(slots[-1].offset + slots[-1].length for slots in shards.values())
     require_space(folder, size)
+    tensors = read_once(weights.values(), tensors)
 
     def compute(tensor: onnx.TensorProto) -> Array:
         return evaluate(weights[tensor.name], tensors, onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type))
