@@ -3,15 +3,12 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 import platformdirs
 import xxhash
-
-if TYPE_CHECKING:
-    from filelock import BaseFileLock
 
 
 def cache_root() -> Path:
@@ -25,10 +22,22 @@ def cache_area(name: str) -> Path:
     return area
 
 
-def entry_lock(path: Path) -> "BaseFileLock":
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold a lock file against other processes, and leave none behind."""
     from filelock import FileLock
 
-    return FileLock(cache_area("locks") / f"{key_of(str(path))}.lock")
+    with FileLock(path):
+        try:
+            yield
+        finally:
+            # It goes while it is held, so that a waiter takes a new one. Windows unlinks it on release.
+            with suppress(OSError):
+                path.unlink()
+
+
+def entry_lock(path: Path) -> AbstractContextManager[None]:
+    return locked(cache_area("locks") / f"{key_of(str(path))}.lock")
 
 
 @contextmanager

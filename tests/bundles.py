@@ -4,6 +4,7 @@ import random
 
 from publisher.artifact.bundle import Bundle
 from publisher.artifact.checksums import digest_of, entry_of
+from publisher.artifact.folder import replacing, write_artifact
 from publisher.artifact.manifest import ComponentRecord, Lineage, Manifest, Origin
 from publisher.recipe.spec import Variant
 
@@ -59,6 +60,11 @@ def make_bundle(seed=0, *, contents=None, folder=None, **fields):
         "files": files,
     }
     return Bundle(Manifest(**defaults | fields), contents)
+
+
+def save(bundle, folder):
+    with replacing(folder) as stage:
+        write_artifact(bundle, "card", stage)
 
 
 def read_tree(folder):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 from collections.abc import Generator
 from pathlib import Path
 
@@ -26,6 +27,15 @@ def files_in(folder: Path) -> set[str]:
         links = [name for name in folders if Path(parent, name).is_symlink()]
         found.update(Path(parent, name).relative_to(folder).as_posix() for name in (*files, *links))
     return found
+
+
+def is_real_file(path: Path) -> bool:
+    """onnx refuses external data behind a link of either kind."""
+    try:
+        status = path.lstat()
+    except OSError:
+        return False
+    return stat.S_ISREG(status.st_mode) and status.st_nlink == 1
 
 
 def require_space(folder: Path, size: int) -> None:

@@ -1,7 +1,8 @@
 """An artifact as a folder."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from publisher import events
@@ -17,7 +18,7 @@ from publisher.artifact.documents import (
     parse_manifest,
 )
 from publisher.artifact.manifest import FileEntry, Manifest
-from publisher.artifact.staging import staging
+from publisher.artifact.staging import Staging, staging
 from publisher.errors import PublisherError, VerificationError
 from publisher.families import NETWORK_OF
 from publisher.recipe.names import choices_hint
@@ -94,30 +95,44 @@ def require_replaceable(folder: Path) -> Manifest | None:
     return manifest
 
 
-def write_artifact(bundle: Bundle, card: str, destination: Path) -> None:
-    """Write the bundle as real files. `destination` is the old folder or the new one, never a mixture."""
-    manifest = bundle.manifest
-    documents = documents_of(manifest, card)
-    entries = manifest.files | manifest.card_files
-    size = sum(entry.size for entry in entries.values())
+@contextmanager
+def replacing(destination: Path) -> Iterator[Staging]:
+    """An empty stage for `write_artifact`. Building again is cheap, so a failure gives the space back."""
     with staging(destination, "build") as stage:
         try:
             require_replaceable(stage.destination)
             shutil.rmtree(stage.folder)
             stage.folder.mkdir()
-            require_space(stage.folder, size)
-            with events.step(f"Writing {manifest.name}:{manifest.tag}", size) as advance:
-                for path, entry in entries.items():
-                    content = bundle.contents[path]
-                    if isinstance(content, bytes):
-                        stage.place(path).write_bytes(content)
-                    else:
-                        shutil.copyfile(content, stage.place(path))
-                    advance(entry.size)
-            for name, data in documents.items():
-                stage.place(name).write_bytes(data)
-            require_replaceable(stage.destination)
-            stage.hand_over()
+            yield stage
         finally:
-            # Copying again is cheap, so a failure gives the space back.
             shutil.rmtree(stage.folder, ignore_errors=True)
+
+
+def write_artifact(bundle: Bundle, card: str, stage: Staging) -> None:
+    """The destination is the old folder or the new one, never a mixture.
+
+    Files that lie in the stage's workshop or in the old folder are moved. Others are copied.
+    """
+    manifest = bundle.manifest
+    entries = manifest.files | manifest.card_files
+    files = {path: content for path, content in bundle.contents.items() if isinstance(content, Path)}
+    kept = {path for path, file in files.items() if file == stage.previous / path}
+    moved = {path for path, file in files.items() if file.is_relative_to(stage.workshop)}
+    written = {path: entry.size for path, entry in entries.items() if path not in kept | moved}
+    require_space(stage.folder, sum(written.values()))
+    with events.step(f"Writing {manifest.name}:{manifest.tag}", sum(written.values())) as advance:
+        for path, size in written.items():
+            content = bundle.contents[path]
+            if isinstance(content, bytes):
+                stage.place(path).write_bytes(content)
+            else:
+                shutil.copyfile(content, stage.place(path))
+            advance(size)
+    for path in moved:
+        files[path].rename(stage.place(path))
+    if stage.workshop.exists():
+        shutil.rmtree(stage.workshop)
+    for name, data in documents_of(manifest, card).items():
+        stage.place(name).write_bytes(data)
+    require_replaceable(stage.destination)
+    stage.hand_over(keep=kept)

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from publisher.cache import locked
 from publisher.errors import PublisherError
 
 
@@ -21,6 +22,11 @@ class Staging:
         target = self.folder / path
         target.parent.mkdir(parents=True, exist_ok=True)
         return target
+
+    @property
+    def workshop(self) -> Path:
+        """For files that are not in their place yet. It must be gone before `hand_over`."""
+        return self.folder / ".workshop"
 
     @property
     def previous(self) -> Path:
@@ -49,8 +55,6 @@ class Staging:
 @contextmanager
 def staging(destination: Path, key: str) -> Iterator[Staging]:
     """Hold the destination against other processes. A failure keeps the staged files for the next run."""
-    from filelock import FileLock
-
     destination = destination.resolve()
     if destination.is_mount() or Path.cwd().is_relative_to(destination):
         raise PublisherError(
@@ -59,7 +63,7 @@ def staging(destination: Path, key: str) -> Iterator[Staging]:
         )
     area, lock = (destination.with_name(f".{destination.name}.partial{end}") for end in ("", ".lock"))
     stage = Staging(destination, area / key, area / "retired")
-    with FileLock(lock):
+    with locked(lock):
         try:
             for stale in set(area.glob("*")) - {stage.folder, stage.retired}:
                 _remove(stale)
@@ -67,10 +71,9 @@ def staging(destination: Path, key: str) -> Iterator[Staging]:
             yield stage
             _remove(area)
         finally:
-            # The lock goes while it is held, so that a waiter takes a new one. Windows unlinks it on release.
-            for remove in (stage.folder.rmdir, area.rmdir, lock.unlink):
+            for empty in (stage.folder, area):
                 with suppress(OSError):
-                    remove()
+                    empty.rmdir()
 
 
 def _remove(folder: Path) -> None:

@@ -3,18 +3,33 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from publisher import sources
 from publisher.artifact.bundle import Bundle
 from publisher.artifact.card import render_card
-from publisher.artifact.folder import require_replaceable, write_artifact
+from publisher.artifact.folder import replacing, require_replaceable, write_artifact
 from publisher.artifact.manifest import Lineage
-from publisher.builder.store import discard
+from publisher.builder.store import Store, discard
 from publisher.errors import BuildError, PublisherError, require_extra
 from publisher.recipe.loader import load_recipe, select_variants
 from publisher.recipe.spec import CheckLevel, Recipe
 
+if TYPE_CHECKING:
+    from publisher.builder.assembly import Assembler
+
 __all__ = ["build", "build_bundles", "discard"]
+
+
+def _assembler(
+    recipe: Recipe, tags: Sequence[str], lineage: Lineage, check: CheckLevel, rebuild: bool
+) -> "Assembler":
+    require_extra("build", "torch", "diffusers", "transformers", "onnx", "onnx_ir", "onnxruntime")
+    if any(recipe.variants[tag].format == "openvino" for tag in tags):
+        require_extra("openvino", "openvino")
+    from publisher.builder.assembly import Assembler
+
+    return Assembler(recipe, lineage, sources.open_checkpoint(recipe, lineage), check, rebuild)
 
 
 def build_bundles(
@@ -26,12 +41,24 @@ def build_bundles(
     rebuild: bool = False,
 ) -> Iterator[tuple[str, Bundle | PublisherError]]:
     """One variant at a time, so that each can be published and freed before the next takes disk space."""
-    require_extra("build", "torch", "diffusers", "transformers", "onnx", "onnx_ir", "onnxruntime")
-    if any(recipe.variants[tag].format == "openvino" for tag in tags):
-        require_extra("openvino", "openvino")
-    from publisher.builder.assembly import bundles
+    assembler = _assembler(recipe, tags, lineage, check, rebuild)
+    for tag in tags:
+        try:
+            yield tag, assembler.bundle(tag, Store.in_cache())
+        except PublisherError as error:
+            yield tag, error
 
-    return bundles(recipe, tags, lineage, check, rebuild)
+
+def _build_in(folder: Path, assembler: "Assembler", tag: str) -> None:
+    """Weights are written once, beside the folder, which then serves as their cache."""
+    recipe = assembler.recipe
+    with replacing(folder) as stage:
+        # OpenVINO IR is checked against the ONNX graph that it was made from, and only the cache keeps that.
+        as_openvino = recipe.variants[tag].format == "openvino"
+        bundle = assembler.bundle(
+            tag, Store.in_cache() if as_openvino else Store(stage.workshop, stage.previous)
+        )
+        write_artifact(bundle, render_card(bundle.manifest, recipe.card), stage)
 
 
 def build(
@@ -47,14 +74,13 @@ def build(
     folders = {tag: Path(output, tag) for tag in select_variants(loaded, variants)}
     for folder in folders.values():
         require_replaceable(folder)
+    assembler = _assembler(loaded, list(folders), sources.pin(loaded), check, rebuild)
     failures = {}
-    for tag, bundle in build_bundles(
-        loaded, list(folders), sources.pin(loaded), check=check, rebuild=rebuild
-    ):
-        if isinstance(bundle, PublisherError):
-            failures[tag] = bundle
-        else:
-            write_artifact(bundle, render_card(bundle.manifest, loaded.card), folders[tag])
+    for tag, folder in folders.items():
+        try:
+            _build_in(folder, assembler, tag)
+        except PublisherError as error:
+            failures[tag] = error
     if len(folders) == len(failures) == 1:
         raise next(iter(failures.values()))
     if failures:

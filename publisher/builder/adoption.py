@@ -17,7 +17,7 @@ from publisher.builder import adoption_signature as signature
 from publisher.builder.adoption_graph import Adopted, adopt, reporting_invalid
 from publisher.builder.adoption_halving import halve
 from publisher.builder.adoption_references import OriginalReferences
-from publisher.builder.component import Job
+from publisher.builder.job import Job
 from publisher.checkpoint import StoredTensor
 from publisher.checks.outline import read_outline
 from publisher.checks.references import References

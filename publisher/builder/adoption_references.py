@@ -139,18 +139,18 @@ class OriginalReferences(References):
             if probe is plain and len(self._cases) == len(self.probes):
                 break
             try:
-                self._cases.append(self._case(self._spec.component, probe))
+                self._cases.append(self.case(self.spec.component, probe))
             except _Unrunnable as error:
                 failure = error
         self._original = None
         if not self._cases:
-            raise CheckError(f"{self._graphs[self._spec.component].label} does not run as it is: {failure}")
+            raise CheckError(f"{self._graphs[self.spec.component].label} does not run as it is: {failure}")
         return self._cases
 
-    def _case(self, component: ComponentName, probe: Probe) -> Case:
+    def case(self, component: ComponentName, probe: Probe) -> Case:
         if (component, probe) not in self._known:
-            inputs = self._inputs(component)(probe)
-            if component == "unet" and isinstance(steps := self._ports["timestep"].shape[0], int):
+            inputs = self.inputs(component, probe)
+            if component == "unet" and isinstance(steps := self.ports["timestep"].shape[0], int):
                 inputs["timestep"] = np.resize(inputs["timestep"], steps)
             with events.step(f"Running the original {component} ({probe})"):
                 self._known[component, probe] = Case(str(probe), inputs, self._opened(component)(inputs))
@@ -162,14 +162,14 @@ class OriginalReferences(References):
             self._original = None
             self._original = (
                 component,
-                _Original(component, self._graphs[component], TARGETS[self._spec.target]),
+                _Original(component, self._graphs[component], TARGETS[self.spec.target]),
             )
         return self._original[1]
 
-    def _latents(self, probe: Probe) -> NDArray[Any]:
+    def latents(self, probe: Probe) -> NDArray[Any]:
         """Noise, about as large as real latents, where no encoder can supply them."""
         if "vae_encoder" in self._graphs:
             with suppress(_Unrunnable):
-                return super()._latents(probe)
-        scaling = self._checkpoint.networks["vae"].config.get("scaling_factor", DEFAULT_SCALING_FACTOR)
+                return super().latents(probe)
+        scaling = self.checkpoint.networks["vae"].config.get("scaling_factor", DEFAULT_SCALING_FACTOR)
         return noise(probe.batch, 4, probe.height, probe.width) / np.float32(scaling)

@@ -1,96 +1,98 @@
 """Puts a variant's components and small files together under one manifest."""
 
-from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from publisher import sources
 from publisher.artifact.bundle import Bundle
 from publisher.artifact.checksums import digest_of, entry_of
 from publisher.artifact.manifest import Lineage, Manifest
 from publisher.build_key import build_key, tools_for
 from publisher.builder.adoption import AdoptionJob, fitted_variant
-from publisher.builder.component import Job, make_component
+from publisher.builder.component import make_component
+from publisher.builder.job import Job
 from publisher.builder.layout import component_config, left_out, pipeline_files
 from publisher.builder.specs import components_of, graph_spec
+from publisher.builder.store import Store
 from publisher.checkpoint import Checkpoint
-from publisher.errors import BuildError, PublisherError
+from publisher.errors import BuildError
 from publisher.recipe.spec import CheckLevel, Recipe
 from publisher.sources.onnx_pipeline import Export
 from publisher.targets.target import newest
 
 
-def _bundle(
-    recipe: Recipe, tag: str, lineage: Lineage, checkpoint: Checkpoint, check: CheckLevel, rebuild: bool
-) -> Bundle:
-    variant, names, job_type = recipe.variants[tag], components_of(recipe, checkpoint), Job
-    if isinstance(checkpoint, Export):
-        variant, job_type = fitted_variant(checkpoint, variant, check), AdoptionJob
-        names = [name for name in names if name in checkpoint.graphs]
-    job = job_type(
-        tag,
-        checkpoint,
-        recipe.shard_size,
-        variant.format == "openvino",
-        check,
-        rebuild,
-        recipe.calibration_prompts,
-    )
-    specs = {name: graph_spec(checkpoint, variant, name) for name in names}
-    if variant.precision == "int8" and all(spec.precision != "int8" for spec in specs.values()):
-        raise BuildError(
-            "`precision: int8` quantizes the UNet, and this variant would have nothing in int8. "
-            "To quantize another component, name it in `precisions`."
-        )
-    components = {name: make_component(job, spec) for name, spec in specs.items()}
+@dataclass(frozen=True)
+class Assembler:
+    """What the variants of one recipe have in common."""
 
-    small = pipeline_files(checkpoint, components)
-    for name, component in components.items():
-        small[f"{name}/config.json"] = component_config(specs[name].class_name, component.config)
-    files = {path: entry_of(data) for path, data in small.items()}
-    contents: dict[str, Path | bytes] = dict(small)
-    for name, component in components.items():
-        for file, entry in component.stored.files.items():
-            files[f"{name}/{file}"], contents[f"{name}/{file}"] = entry, component.stored.folder / file
+    recipe: Recipe
+    lineage: Lineage
+    checkpoint: Checkpoint
+    check: CheckLevel
+    rebuild: bool
 
-    minimums = [version for component in components.values() if (version := component.minimum_onnxruntime)]
-    manifest = Manifest(
-        name=recipe.name,
-        tag=tag,
-        license=recipe.license,
-        digest=digest_of(files),
-        build_key=build_key(recipe, tag, lineage, check),
-        family=checkpoint.family,
-        pipeline=checkpoint.index["_class_name"] if checkpoint.index else None,
-        variant=variant,
-        lineage=lineage,
-        tools=tools_for(recipe, tag),
-        check=check,
-        minimum_onnxruntime=newest(minimums) if minimums else None,
-        components={name: component.record for name, component in components.items()},
-        left_out=left_out(checkpoint, components),
-        repacked=isinstance(checkpoint, Export),
-        files=dict(sorted(files.items())),
-    )
-    bundle = Bundle(manifest, contents)
-    if not recipe.samples or check == "none":
-        return bundle
-    from publisher.builder.samples import with_samples
-
-    return with_samples(bundle, recipe.samples, checkpoint, rebuild)
-
-
-def bundles(
-    recipe: Recipe, tags: Sequence[str], lineage: Lineage, check: CheckLevel, rebuild: bool
-) -> Iterator[tuple[str, Bundle | PublisherError]]:
-    try:
-        checkpoint = sources.open_checkpoint(recipe, lineage)
-    except PublisherError as error:
-        yield from ((tag, error) for tag in tags)
-        return
-    for tag in tags:
+    def bundle(self, tag: str, store: Store) -> Bundle:
         try:
-            yield tag, _bundle(recipe, tag, lineage, checkpoint, check, rebuild)
-        except PublisherError as error:
-            yield tag, error
+            return self._bundle(tag, store)
         except (OSError, MemoryError) as error:
-            yield tag, BuildError(f"The build stopped: {error or 'out of memory'}")
+            raise BuildError(f"The build stopped: {error or 'out of memory'}") from error
+
+    def _bundle(self, tag: str, store: Store) -> Bundle:
+        recipe, lineage, checkpoint, check = self.recipe, self.lineage, self.checkpoint, self.check
+        variant, names, job_type = recipe.variants[tag], components_of(recipe, checkpoint), Job
+        if isinstance(checkpoint, Export):
+            variant, job_type = fitted_variant(checkpoint, variant, check), AdoptionJob
+            names = [name for name in names if name in checkpoint.graphs]
+        job = job_type(
+            tag,
+            checkpoint,
+            store,
+            recipe.shard_size,
+            variant.format == "openvino",
+            check,
+            self.rebuild,
+            recipe.calibration_prompts,
+        )
+        specs = {name: graph_spec(checkpoint, variant, name) for name in names}
+        if variant.precision == "int8" and all(spec.precision != "int8" for spec in specs.values()):
+            raise BuildError(
+                "`precision: int8` quantizes the UNet, and this variant would have nothing in int8. "
+                "To quantize another component, name it in `precisions`."
+            )
+        components = {name: make_component(job, spec) for name, spec in specs.items()}
+
+        small = pipeline_files(checkpoint, components)
+        for name, component in components.items():
+            small[f"{name}/config.json"] = component_config(specs[name].class_name, component.config)
+        files = {path: entry_of(data) for path, data in small.items()}
+        contents: dict[str, Path | bytes] = dict(small)
+        for name, component in components.items():
+            for file, entry in component.stored.files.items():
+                files[f"{name}/{file}"], contents[f"{name}/{file}"] = entry, component.stored.folder / file
+
+        minimums = [
+            version for component in components.values() if (version := component.minimum_onnxruntime)
+        ]
+        manifest = Manifest(
+            name=recipe.name,
+            tag=tag,
+            license=recipe.license,
+            digest=digest_of(files),
+            build_key=build_key(recipe, tag, lineage, check),
+            family=checkpoint.family,
+            pipeline=checkpoint.index["_class_name"] if checkpoint.index else None,
+            variant=variant,
+            lineage=lineage,
+            tools=tools_for(recipe, tag),
+            check=check,
+            minimum_onnxruntime=newest(minimums) if minimums else None,
+            components={name: component.record for name, component in components.items()},
+            left_out=left_out(checkpoint, components),
+            repacked=isinstance(checkpoint, Export),
+            files=dict(sorted(files.items())),
+        )
+        bundle = Bundle(manifest, contents)
+        if not recipe.samples or check == "none":
+            return bundle
+        from publisher.builder.samples import with_samples
+
+        return with_samples(bundle, recipe.samples, checkpoint, self.rebuild)

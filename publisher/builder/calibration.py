@@ -132,7 +132,7 @@ def calibrate(
             steps = list(_denoise(run, checkpoint, references, probe))
             samples = [steps[0], steps[len(steps) // 2], steps[-1]]
         else:
-            inputs = references.inputs(probe)
+            inputs = references.inputs(spec.component, probe)
             run(inputs)
             samples = [{name: array[:1] for name, array in inputs.items()}]
     if not all(math.isfinite(ends.max()) for ends in ranges.values()):

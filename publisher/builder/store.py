@@ -1,21 +1,24 @@
-"""The cache of finished components. An entry is used only while its files have their noted hashes."""
+"""Finished components. Their files are used again only while they have their noted hashes."""
 
 import os
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import xxhash
-from pydantic import TypeAdapter, ValidationError
 
 from publisher.artifact.bundle import Bundle
-from publisher.artifact.disk import chunks_of
+from publisher.artifact.disk import chunks_of, is_real_file
 from publisher.artifact.manifest import FileEntry
-from publisher.cache import cache_area, entry_lock, write_entry
+from publisher.builder import memos
+from publisher.cache import cache_area, entry_lock
+from publisher.template import Frozen
 
-_INDEX = "index.json"
-_Index = TypeAdapter(dict[str, FileEntry])
+
+class _Index(Frozen):
+    files: dict[str, FileEntry]
 
 
 @dataclass(frozen=True)
@@ -25,50 +28,51 @@ class Stored:
 
 
 def _is_intact(path: Path, entry: FileEntry) -> bool:
+    if not is_real_file(path) or path.stat().st_size != entry.size:
+        return False
     hasher = xxhash.xxh3_128()
     for chunk in chunks_of(path):
         hasher.update(chunk)
     return hasher.hexdigest() == entry.xxh3
 
 
-def _intact_files(folder: Path) -> dict[str, FileEntry] | None:
-    try:
-        files = _Index.validate_json((folder / _INDEX).read_bytes())
-        return (
-            files
-            if all(_is_intact(folder / name, entry) for name, entry in files.items()) and files
-            else None
-        )
-    except (OSError, ValidationError):
-        return None
+@dataclass(frozen=True)
+class Store:
+    """Components are written below `root`. Those of the artifact in `previous` are never removed."""
 
+    root: Path
+    previous: Path | None = None
 
-def stored(key: str, write: Callable[[Path], dict[str, FileEntry]], *, rebuild: bool = False) -> Stored:
-    """The entry for `key`, made by `write` in an empty folder unless it is there and whole."""
-    folder = cache_area("components") / key
-    with entry_lock(folder):
-        if not rebuild and (files := _intact_files(folder)):
-            os.utime(folder)
-            return Stored(folder, files)
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(exist_ok=True)
-        try:
-            files = write(folder)
-            with write_entry(folder / _INDEX) as index:
-                index.write(_Index.dump_json(files))
-        except BaseException:
+    @classmethod
+    def in_cache(cls) -> Self:
+        return cls(cache_area("components"))
+
+    def stored(
+        self, component: str, key: str, write: Callable[[Path], dict[str, FileEntry]], *, rebuild: bool
+    ) -> Stored:
+        """The files for `key`, made by `write` in an empty folder unless they are there and whole."""
+        folder = self.root / key
+        with entry_lock(folder):
+            if index := None if rebuild else memos.recall("hashes", key, _Index):
+                for place in (folder, *([self.previous / component] if self.previous else [])):
+                    if all(_is_intact(place / name, entry) for name, entry in index.files.items()):
+                        os.utime(place)
+                        return Stored(place, index.files)
             shutil.rmtree(folder, ignore_errors=True)
-            raise
-    return Stored(folder, files)
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                return Stored(folder, memos.remember("hashes", key, _Index(files=write(folder))).files)
+            except BaseException:
+                shutil.rmtree(folder, ignore_errors=True)
+                raise
 
-
-def remove(folder: Path) -> None:
-    with entry_lock(folder):
-        shutil.rmtree(folder, ignore_errors=True)
+    def remove(self, folder: Path) -> None:
+        if folder.parent == self.root:
+            with entry_lock(folder):
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def discard(bundle: Bundle) -> None:
     """Free the disk space of a bundle that has been published."""
     for folder in {content.parent for content in bundle.contents.values() if isinstance(content, Path)}:
-        if folder.parent == cache_area("components"):
-            remove(folder)
+        Store.in_cache().remove(folder)

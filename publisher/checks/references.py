@@ -1,12 +1,11 @@
-"""What torch gives for each probe. Cached, so that a checkpoint's variants share one torch run.
+"""The cases that a component is checked on.
 
 Inputs are chained as in a pipeline: the UNet gets the source's own text states and latents, and the decoder
 the encoder's latents. Activation ranges are then those of real use.
 """
 
 import math
-import os
-import zipfile
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,10 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from publisher import events
 from publisher.artifact.manifest import Port
 from publisher.build_key import BUILD_CODE, code_hash, tool_versions
-from publisher.cache import cache_area, key_of, write_entry
+from publisher.cache import key_of
 from publisher.checkpoint import Checkpoint
 from publisher.checks.probes import TIMESTEPS, Arrays, Case, Probe, noise, pictures, probes_for
 from publisher.families import NETWORK_OF, ComponentName
@@ -34,21 +32,14 @@ def _cycled(array: Any, count: int, axis: int = 0) -> NDArray[np.float32]:
     return np.take(np.asarray(array, np.float32), range(count), axis, mode="wrap")
 
 
-def _exact_in_fp16(array: NDArray[Any]) -> NDArray[Any]:
-    """So that torch and a graph with fp16 inputs are given the very same numbers."""
-    if array.dtype != np.float32 or np.abs(array).max() > np.finfo(np.float16).max:
-        return array
-    return array.astype(np.float16).astype(np.float32)
-
-
-class References:
+class References(ABC):
     """The cases of one component."""
 
     def __init__(
         self, checkpoint: Checkpoint, spec: GraphSpec, template: Template, level: CheckLevel
     ) -> None:
-        self._checkpoint, self._spec = checkpoint, spec
-        self._ports = {port.name: port for port in template.inputs}
+        self.checkpoint, self.spec = checkpoint, spec
+        self.ports = {port.name: port for port in template.inputs}
         batch = template.inputs[0].shape[0]
         side = np.max(template.config.get("sample_size") or 512 // spec.scale)
         self.native_side = int(side) // (spec.scale if spec.class_name == "AutoencoderKL" else 1)
@@ -57,11 +48,11 @@ class References:
 
     @property
     def key(self) -> str:
-        return key_of([self._key(self._spec.component, probe) for probe in self.probes])
+        return key_of([self.case_key(self.spec.component, probe) for probe in self.probes])
 
     def cases(self) -> list[Case]:
-        cases = [self._case(self._spec.component, probe) for probe in self.probes]
-        if self._spec.hidden_states or self._spec.component not in _TEXT_ENCODERS:
+        cases = [self.case(self.spec.component, probe) for probe in self.probes]
+        if self.spec.hidden_states or self.spec.component not in _TEXT_ENCODERS:
             return cases
         return [
             replace(
@@ -70,11 +61,8 @@ class References:
             for case in cases
         ]
 
-    def inputs(self, probe: Probe) -> Arrays:
-        return self._inputs(self._spec.component)(probe)
-
-    def _key(self, component: ComponentName, probe: Probe) -> str:
-        checkpoint = self._checkpoint
+    def case_key(self, component: ComponentName, probe: Probe) -> str:
+        checkpoint = self.checkpoint
         feeding = {"unet", "vae", *_TEXT_ENCODERS} if component == "unet" else {NETWORK_OF[component]}
         networks = {
             name: (network.fingerprint, network.config)
@@ -83,75 +71,60 @@ class References:
         }
         return key_of(component, repr(probe), networks, tool_versions(), code_hash(*BUILD_CODE))
 
-    def _case(self, component: ComponentName, probe: Probe) -> Case:
-        path = cache_area("references") / f"{self._key(component, probe)}.npz"
-        try:
-            with np.load(path) as stored:
-                inputs, expected = (
-                    {name[1:]: stored[name] for name in stored if name[0] == side} for side in "io"
-                )
-            os.utime(path)
-        except (OSError, ValueError, EOFError, zipfile.BadZipFile):
-            from publisher.checks.torch_runs import run_in_torch
+    @abstractmethod
+    def case(self, component: ComponentName, probe: Probe) -> Case:
+        """The probe's inputs, and what the source makes of them."""
 
-            inputs = {name: _exact_in_fp16(array) for name, array in self._inputs(component)(probe).items()}
-            with events.step(f"Running {component} in torch ({probe})"):
-                expected = run_in_torch(component, self._checkpoint.networks[NETWORK_OF[component]], inputs)
-            both: dict[str, Any] = {f"i{name}": array for name, array in inputs.items()}
-            both |= {f"o{name}": array for name, array in expected.items()}
-            with write_entry(path) as file:
-                np.savez(file, **both)
-        return Case(str(probe), inputs, expected)
-
-    def _inputs(self, component: ComponentName) -> Callable[[Probe], Arrays]:
-        return {
+    def inputs(self, component: ComponentName, probe: Probe) -> Arrays:
+        makers: dict[ComponentName, Callable[[Probe], Arrays]] = {
             "text_encoder": lambda probe: self._prompts("tokenizer", probe),
             "text_encoder_2": lambda probe: self._prompts("tokenizer_2", probe),
             "unet": self._denoising_step,
             "vae_encoder": lambda probe: {"sample": self._pictures(probe)},
-            "vae_decoder": lambda probe: {"latent_sample": self._latents(probe)},
+            "vae_decoder": lambda probe: {"latent_sample": self.latents(probe)},
             "safety_checker": self._screening,
-        }[component]
+        }
+        return makers[component](probe)
 
     def _prompts(self, tokenizer: str, probe: Probe) -> Arrays:
         from publisher.checks.torch_runs import token_ids
 
         prompts = [probe.prompts[at % len(probe.prompts)] for at in range(probe.batch)]
-        return {"input_ids": token_ids(self._checkpoint.files, tokenizer, prompts, probe.tokens)}
+        return {"input_ids": token_ids(self.checkpoint.files, tokenizer, prompts, probe.tokens)}
 
     def _pictures(self, probe: Probe) -> NDArray[np.float32]:
-        return pictures(probe.batch, probe.height * self._spec.scale, probe.width * self._spec.scale)
+        return pictures(probe.batch, probe.height * self.spec.scale, probe.width * self.spec.scale)
 
-    def _latents(self, probe: Probe) -> NDArray[np.float32]:
-        return self._case("vae_encoder", Probe(probe.batch, probe.height, probe.width)).expected[
+    def latents(self, probe: Probe) -> NDArray[np.float32]:
+        return self.case("vae_encoder", Probe(probe.batch, probe.height, probe.width)).expected[
             "latent_sample"
         ]
 
     def _screening(self, probe: Probe) -> Arrays:
-        side = _fixed(self._ports["clip_input"])
+        side = _fixed(self.ports["clip_input"])
         images = self._pictures(probe).transpose(0, 2, 3, 1) / 2 + 0.5
         return {"clip_input": pictures(probe.batch, side, side) * 2, "images": np.ascontiguousarray(images)}
 
     def conditioning(self, probe: Probe) -> Arrays:
         """Noise stands in where the recipe leaves the text encoders out."""
-        length, width = self._spec.prompt_length, _fixed(self._ports["encoder_hidden_states"])
+        length, width = self.spec.prompt_length, _fixed(self.ports["encoder_hidden_states"])
         texts = [
-            self._case(name, Probe(len(probe.prompts), tokens=length, prompts=probe.prompts)).expected
+            self.case(name, Probe(len(probe.prompts), tokens=length, prompts=probe.prompts)).expected
             for name in _TEXT_ENCODERS
-            if name in self._checkpoint.networks
+            if name in self.checkpoint.networks
         ]
-        layers = [_text_states(text, "text_embeds" in self._ports) for text in texts]
+        layers = [_text_states(text, "text_embeds" in self.ports) for text in texts]
         complete = sum(layer.shape[-1] for layer in layers) == width
         states = np.concatenate(layers, axis=-1) if complete else noise(len(probe.prompts), length, width)
         longer = [np.roll(states, -at, axis=0) for at in range(math.ceil(probe.tokens / length))]
         inputs = {"encoder_hidden_states": _cycled(np.concatenate(longer, axis=1), probe.batch)}
-        if "text_embeds" in self._ports:
-            pooled = texts[-1]["text_embeds"] if complete else noise(1, _fixed(self._ports["text_embeds"]))
-            count = _fixed(self._ports["time_ids"])
+        if "text_embeds" in self.ports:
+            pooled = texts[-1]["text_embeds"] if complete else noise(1, _fixed(self.ports["text_embeds"]))
+            count = _fixed(self.ports["time_ids"])
             inputs["text_embeds"] = _cycled(pooled, probe.batch)
             inputs["time_ids"] = _cycled([_TIME_IDS.get(count, [512] * count)], probe.batch)
-        if "timestep_cond" in self._ports:
-            inputs["timestep_cond"] = np.sin(noise(probe.batch, _fixed(self._ports["timestep_cond"])))
+        if "timestep_cond" in self.ports:
+            inputs["timestep_cond"] = np.sin(noise(probe.batch, _fixed(self.ports["timestep_cond"])))
         return inputs
 
     def _denoising_step(self, probe: Probe) -> Arrays:
@@ -159,9 +132,9 @@ class References:
             TIMESTEPS[1:2] if probe.shared_timestep else TIMESTEPS,
             1 if probe.shared_timestep else probe.batch,
         )
-        sample = noise(probe.batch, _fixed(self._ports["sample"], 1), probe.height, probe.width)
-        if vae := self._checkpoint.networks.get("vae"):
-            clean = self._latents(probe) * np.float32(vae.config.get("scaling_factor") or _LATENT_SCALING)
+        sample = noise(probe.batch, _fixed(self.ports["sample"], 1), probe.height, probe.width)
+        if vae := self.checkpoint.networks.get("vae"):
+            clean = self.latents(probe) * np.float32(vae.config.get("scaling_factor") or _LATENT_SCALING)
             angle = (timestep * np.float32(np.pi / 2000))[:, None, None, None]
             sample = np.cos(angle) * _cycled(clean, sample.shape[1], axis=1) + np.sin(angle) * sample
         return {"sample": sample, "timestep": timestep, **self.conditioning(probe)}

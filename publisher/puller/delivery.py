@@ -1,6 +1,5 @@
 """Bringing a folder to exactly one release, fetching only what it lacks."""
 
-import contextlib
 import shutil
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import Self
 
 from publisher import events
 from publisher.artifact.checksums import entry_of
-from publisher.artifact.disk import chunks_of, files_in
+from publisher.artifact.disk import chunks_of, files_in, is_real_file
 from publisher.artifact.documents import (
     DOCUMENTS,
     LEDGER,
@@ -121,7 +120,9 @@ def _intact(folder: Path, files: dict[str, FileEntry], name: str) -> set[str]:
         return set()
     claimed = previous.files | previous.card_files
     candidates = {
-        path: entry for path, entry in files.items() if claimed.get(path) == entry and _is_real(folder / path)
+        path: entry
+        for path, entry in files.items()
+        if claimed.get(path) == entry and is_real_file(folder / path)
     }
     if not candidates:
         return set()
@@ -129,13 +130,6 @@ def _intact(folder: Path, files: dict[str, FileEntry], name: str) -> set[str]:
     if damaged:
         events.notice(f"Changed since they were pulled, and fetched again: {', '.join(damaged)}.")
     return candidates.keys() - damaged
-
-
-def _is_real(file: Path) -> bool:
-    """onnx refuses external data behind a link of either kind."""
-    with contextlib.suppress(OSError):
-        return not file.is_symlink() and file.stat().st_nlink == 1
-    return False
 
 
 def _is_finished(

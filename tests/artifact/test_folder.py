@@ -4,15 +4,15 @@ from pathlib import Path
 
 import pytest
 
-from publisher.artifact.folder import read_manifest, write_artifact
+from publisher.artifact.folder import read_manifest
 from publisher.artifact.verification import verify_folder
 from publisher.errors import PublisherError
-from tests.bundles import make_bundle, read_tree
+from tests.bundles import make_bundle, read_tree, save
 
 
 def test_writes_real_files_and_nothing_beside_them(tmp_path):
     bundle, out = make_bundle(folder=tmp_path / "cache"), tmp_path / "out" / "fp32-cpu"
-    write_artifact(bundle, "card", out)
+    save(bundle, out)
 
     assert read_manifest(out) == bundle.manifest
     assert verify_folder(out).differences == ()
@@ -22,14 +22,14 @@ def test_writes_real_files_and_nothing_beside_them(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("sha256sum"), reason="needs sha256sum")
 def test_sha256sum_accepts_the_checksums(tmp_path):
-    write_artifact(make_bundle(), "card", tmp_path / "out")
+    save(make_bundle(), tmp_path / "out")
     subprocess.run(["sha256sum", "--strict", "-c", "SHA256SUMS"], cwd=tmp_path / "out", check=True)
 
 
 def test_replaces_its_own_folder_despite_a_file_managers_litter(tmp_path):
-    write_artifact(make_bundle(1), "card", tmp_path / "out")
+    save(make_bundle(1), tmp_path / "out")
     (tmp_path / "out/unet/.DS_Store").write_text("")
-    write_artifact(make_bundle(2), "card", tmp_path / "out")
+    save(make_bundle(2), tmp_path / "out")
 
     assert read_manifest(tmp_path / "out") == make_bundle(2).manifest
 
@@ -39,30 +39,30 @@ def test_replaces_its_own_folder_despite_a_file_managers_litter(tmp_path):
 def test_never_replaces_the_users_files(tmp_path, ours, name):
     out = tmp_path / "out"
     if ours:
-        write_artifact(make_bundle(1), "card", out)
+        save(make_bundle(1), out)
     (out / name).parent.mkdir(parents=True, exist_ok=True)
     (out / name).write_text("mine")
     before = read_tree(tmp_path)
 
     with pytest.raises(PublisherError, match="did not put there"):
-        write_artifact(make_bundle(2), "card", out)
+        save(make_bundle(2), out)
     assert read_tree(tmp_path) == before
 
 
 def test_refuses_the_current_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(PublisherError, match="Name a new folder inside it"):
-        write_artifact(make_bundle(), "card", Path())
+        save(make_bundle(), Path())
 
 
 def test_a_failure_keeps_the_old_folder_and_leaves_nothing(tmp_path):
     out = tmp_path / "out" / "tag"
-    write_artifact(make_bundle(1), "card", out)
+    save(make_bundle(1), out)
     before, bundle = read_tree(out.parent), make_bundle(2, folder=tmp_path / "cache")
     bundle.contents["vae_decoder/weights.pb"].unlink()
 
     with pytest.raises(FileNotFoundError):
-        write_artifact(bundle, "card", out)
+        save(bundle, out)
     assert read_tree(out.parent) == before
     assert list(out.parent.iterdir()) == [out]
 
@@ -71,5 +71,5 @@ def test_checks_the_space_first(tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(PublisherError, match=r"Not enough disk space.*150 kB needed, 1 kB free"):
-        write_artifact(make_bundle(), "card", tmp_path / "out")
+        save(make_bundle(), tmp_path / "out")
     assert list(tmp_path.iterdir()) == []

@@ -8,12 +8,11 @@ from hypothesis import strategies as st
 from publisher.artifact.checksums import digest_of, entry_of
 from publisher.artifact.documents import MAX_DOCUMENT_SIZE, decode, encode, parse_manifest
 from publisher.artifact.external_data import external_locations
-from publisher.artifact.folder import write_artifact
 from publisher.artifact.ledger import Ledger
 from publisher.artifact.manifest import FORMAT_VERSION
 from publisher.artifact.verification import verify_folder
 from publisher.errors import VerificationError
-from tests.bundles import graph_reading, make_bundle
+from tests.bundles import graph_reading, make_bundle, save
 
 FORMATS = Path(__file__).with_name("formats")
 MANIFEST = make_bundle().manifest
@@ -26,7 +25,7 @@ def listing(files):
 
 def test_reports_every_difference_at_once(tmp_path):
     out = tmp_path / "out"
-    write_artifact(make_bundle(), "card", out)
+    save(make_bundle(), out)
     weights = bytearray((out / "unet/weights.pb").read_bytes())
     weights[-1] ^= 1
     (out / "unet/weights.pb").write_bytes(weights)
@@ -48,7 +47,7 @@ def test_reports_every_difference_at_once(tmp_path):
 
 @pytest.mark.parametrize("marker", ["unet", ""])
 def test_a_partial_marker_hides_no_file_from_the_check(tmp_path, marker):
-    write_artifact(make_bundle(), "card", tmp_path / "out")
+    save(make_bundle(), tmp_path / "out")
     (tmp_path / "out/PARTIAL").write_text(marker)
     (tmp_path / "out/vae_decoder/weights.pb").write_bytes(b"evil")
     assert "vae_decoder/weights.pb" in [one.path for one in verify_folder(tmp_path / "out").differences]
@@ -169,5 +168,5 @@ def test_external_data_is_found_wherever_onnx_can_hold_a_tensor(tmp_path):
 
 @pytest.mark.parametrize("data", [b"", b"<html>", graph_reading("weights.pb")[:-3], b"\xff" * 20])
 def test_a_file_that_is_no_graph_is_unsafe(tmp_path, data):
-    write_artifact(make_bundle(contents={"unet/model.onnx": data}), "card", tmp_path / "out")
+    save(make_bundle(contents={"unet/model.onnx": data}), tmp_path / "out")
     assert [one.kind for one in verify_folder(tmp_path / "out").differences] == ["unsafe"]

@@ -3,6 +3,7 @@ import hashlib
 import json
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import diffusers
@@ -14,11 +15,15 @@ from click.testing import CliRunner
 
 import publisher
 from publisher import events
+from publisher.artifact.verification import verify_folder
+from publisher.checks import gate
 from publisher.cli.main import main
-from publisher.errors import BuildError, SourceError
+from publisher.errors import BuildError, CheckError, SourceError
+from publisher.sources.tensors import Extent
 from publisher.targets import TARGETS
 from tests import models
 from tests.building import build, changed_copy, graph_of, manifest_of, run, write_recipe
+from tests.bundles import read_tree
 
 UNET_FILE = f"unet/{models.DIFFUSERS_WEIGHTS}"
 
@@ -276,13 +281,61 @@ def test_finished_components_are_reused_unless_damaged(tiny, tmp_path, empty_cac
     assert work() == ["Tracing", "Building", "Running", "Running", "Checking"]
     digest = manifest_of(tmp_path / "out/v")["digest"]
     assert work() == []
-    for pattern, redone in [("components/*/weights.pb", ["Building"]), ("templates/*", ["Tracing"])]:
-        (path,) = empty_cache.glob(pattern)
+    weights, (template,) = tmp_path / "out/v/vae_encoder/weights.pb", empty_cache.glob("templates/*")
+    for path, redone in [(weights, ["Building"]), (template, ["Tracing"])]:
         data = bytearray(path.read_bytes())
         data[len(data) // 2] ^= 1
         path.write_bytes(data)
         assert work() == redone
         assert manifest_of(tmp_path / "out/v")["digest"] == digest
+        assert verify_folder(tmp_path / "out/v").differences == ()
+    (tmp_path / "link").hardlink_to(weights)
+    assert work() == ["Building"] and weights.stat().st_nlink == 1
+
+
+def test_a_build_leaves_one_copy_of_the_weights_and_no_lock(tiny, tmp_path, empty_cache):
+    artifact = build(tmp_path, tiny("vae"), check="none")
+    assert not [*empty_cache.rglob("*.pb"), *empty_cache.rglob("*.lock")]
+    assert list(artifact.parent.iterdir()) == [artifact]
+    assert verify_folder(artifact).differences == () and not list(artifact.glob(".*"))
+
+
+def test_a_failed_check_of_files_that_are_already_in_the_output_loses_none(tiny, tmp_path, monkeypatch):
+    artifact = build(tmp_path, tiny("vae"), check="none")
+    before = read_tree(artifact.parent)
+    monkeypatch.setitem(gate.TOLERANCES, "fp32", 0)
+    with pytest.raises(CheckError):
+        build(tmp_path, tiny("vae"))
+    assert read_tree(artifact.parent) == before
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_a_variant_reads_each_tensor_once(tiny, tmp_path, monkeypatch, precision):
+    # The first build leaves int8's calibration in the cache.
+    build(tmp_path / "a", tiny("sd15"), {"precision": precision}, check="none", components=["unet"])
+    reads, read = Counter(), Extent.read
+    monkeypatch.setattr(Extent, "read", lambda extent: reads.update([extent.name]) or read(extent))
+    build(tmp_path / "b", tiny("sd15"), {"precision": precision}, check="none", components=["unet"])
+    assert set(reads.values()) == {1}
+
+
+@pytest.mark.parametrize("downsample_padding", [1, 0])
+def test_upsampling_on_the_cpu_is_exact_at_the_edges_of_any_size(tmp_path, downsample_padding):
+    """A skip connection is twice the image, or a pixel less; without padding, a pixel more."""
+    config = {"downsample_padding": downsample_padding}
+    source = models.make_pipeline("sd15", tmp_path / "source", unet=config, safety_checker=False)
+    artifact = build(tmp_path, source, check="none", components=["unet"])
+    assert "Resize" not in {node.op_type for node in graph_of(artifact, "unet").graph.node}
+    unet = diffusers.UNet2DConditionModel.from_pretrained(source / "unet")
+    for sides in [(4, 5), (6, 7), (8, 13), (23, 16), *([(1, 2), (3, 1)] if downsample_padding else [])]:
+        inputs = {
+            "sample": noise(2, 4, *sides),
+            "timestep": np.float32([7]),
+            "encoder_hidden_states": noise(2, 5, unet.config.cross_attention_dim),
+        }
+        assert_close(
+            run(artifact, "unet", **inputs)["out_sample"], unet(*map(torch.tensor, inputs.values())).sample
+        )
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,7 @@ import onnx
 import pytest
 
 import publisher
-from publisher.builder import component as builder
-from publisher.builder import specs
+from publisher.builder import job, specs, widening
 from publisher.checks import gate
 from publisher.checks.runs import EmulatedGraph
 from publisher.errors import CheckError, PublisherError
@@ -45,7 +44,7 @@ def fill_with_nan(data, folder):
 
 
 def damage_what_is_written(monkeypatch, damage):
-    write_model = builder.write_model
+    write_model = job.write_model
 
     def write_and_damage(model, weights, tensors, folder, *rest):
         files = write_model(model, weights, tensors, folder, *rest)
@@ -54,7 +53,7 @@ def damage_what_is_written(monkeypatch, damage):
         (folder / "weights.pb").write_bytes(data)
         return files
 
-    monkeypatch.setattr(builder, "write_model", write_and_damage)
+    monkeypatch.setattr(job, "write_model", write_and_damage)
 
 
 @pytest.mark.parametrize(
@@ -157,7 +156,7 @@ def test_a_unet_short_of_headroom_is_made_safe_and_the_card_says_how(tiny, tmp_p
 
 def plain_cast(monkeypatch):
     monkeypatch.setattr(specs, "_residual_divisor", lambda *arguments: 1)
-    monkeypatch.setattr(builder, "_widen", lambda spec, modules: spec)
+    monkeypatch.setattr(widening, "_widen", lambda spec, modules: spec)
 
 
 def test_rescaling_saves_a_vae_that_a_plain_cast_would_not(tiny, tmp_path, monkeypatch):

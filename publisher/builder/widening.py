@@ -1,0 +1,68 @@
+"""Writes a component and checks it, moving modules to fp32 until fp16 has range enough."""
+
+from publisher import events
+from publisher.artifact.manifest import CheckResult, FileEntry
+from publisher.builder import memos
+from publisher.builder.job import Job, Written
+from publisher.builder.openvino_ir import IR_FILE
+from publisher.checks import gate
+from publisher.errors import CheckError
+from publisher.runtime.sessions import import_onnxruntime
+from publisher.targets import TARGETS
+from publisher.template import MODEL_FILE, Frozen, GraphSpec
+
+# Each round widens the modules that overflowed; what they feed may overflow in the next.
+WIDENING_ROUNDS = 4
+EVERY_MODULE = "*"
+
+
+class Verdict(Frozen):
+    """A passed check of exactly `files`, with the modules that had to be widened for it and why."""
+
+    files: dict[str, FileEntry]
+    result: CheckResult
+    widened: tuple[str, ...] = ()
+    overflow: float = 0
+
+
+def _subject(job: Job, spec: GraphSpec, written: Written) -> gate.Subject:
+    converted = written.stored.folder / IR_FILE if job.as_openvino else None
+    # fp16 inputs and outputs round the results of a component that computes in fp32.
+    precision = "fp16" if spec.io_precision == "fp16" and spec.precision == "fp32" else spec.precision
+    return gate.Subject(
+        spec.component, written.stored.folder / MODEL_FILE, TARGETS[spec.target], precision, converted
+    )
+
+
+def _widen(spec: GraphSpec, modules: tuple[str, ...]) -> GraphSpec:
+    return spec.model_copy(update={"keep_fp32": spec.keep_fp32 + modules})
+
+
+def write_checked(job: Job, spec: GraphSpec) -> tuple[Written, Verdict]:
+    references = job.references(spec)
+    native = gate.runs_natively(TARGETS[spec.target], job.as_openvino)
+    key = job.key(spec, references.key, native, import_onnxruntime().__version__)
+    known = None if job.rebuild else memos.recall("references", key, Verdict)
+    widened, overflow = (known.widened, known.overflow) if known else ((), 0.0)
+    for attempt in range(WIDENING_ROUNDS + 1):
+        written = job.write(_widen(spec, widened))
+        if known and known.files == written.stored.files:
+            return written, known
+        try:
+            cases = references.cases()
+            with events.step(f"Checking {job.tag}: {spec.component}"):
+                result = gate.check(_subject(job, spec, written), cases)
+        except gate.ShortOfHeadroom as shortage:
+            job.store.remove(written.stored.folder)
+            if spec.precision != "fp16" or EVERY_MODULE in widened:
+                raise
+            last_resort = attempt == WIDENING_ROUNDS - 1 or "" in shortage.modules
+            widened = (EVERY_MODULE,) if last_resort else tuple(dict.fromkeys(widened + shortage.modules))
+            overflow = max(overflow, shortage.peak)
+        except CheckError:
+            job.store.remove(written.stored.folder)
+            raise
+        else:
+            verdict = Verdict(files=written.stored.files, result=result, widened=widened, overflow=overflow)
+            return written, memos.remember("references", key, verdict)
+    raise AssertionError("the last round widens every module")
