@@ -1,20 +1,22 @@
-"""Times publisher beside optimum in one run, and prints the table of docs/benchmarks.md."""
+"""Times publisher beside optimum in one run, and prints the tables of docs/benchmarks.md."""
 
 import argparse
 import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.report import chart, table
+from benchmarks.commands import time_commands
+from benchmarks.report import chart, grid, table
 from benchmarks.suite import GROUPS, Suite
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("sd15", type=Path, help="SD1.5 in diffusers layout, fp32, with no safety checker")
 parser.add_argument("--sdxl", type=Path, help="SDXL in diffusers layout")
 parser.add_argument("--peer", type=Path, default=Path(".venv-consumers/bin/python"), help="optimum's Python")
-parser.add_argument("--work", type=Path, help="a folder on a disk with 25 GB free")
+parser.add_argument("--work", type=Path, help="a folder on a disk with 35 GB free")
 parser.add_argument("--recipes", nargs="+", type=Path, default=[], help="further recipes to time")
-parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS)
+parser.add_argument("--models", nargs="+", type=Path, default=[], help="folders to time every command on")
+parser.add_argument("--only", nargs="*", choices=GROUPS, default=GROUPS)
 parser.add_argument("--chart", type=Path, help="an SVG file to write")
 args = parser.parse_args()
 
@@ -31,6 +33,9 @@ with tempfile.TemporaryDirectory(dir=args.work) as work:
         for row in getattr(suite, group)():
             rows.append(row)
             print(table([row]).rpartition("\n")[2], file=sys.stderr, flush=True)
+    columns = {model.name: dict(time_commands(model.resolve(), Path(work))) for model in args.models}
 print(table(rows))
+if columns:
+    print(f"\n{grid(columns)}")
 if args.chart:
     args.chart.write_text(chart(rows), encoding="utf-8")

@@ -12,10 +12,22 @@ def _cell(measure: Measure | None) -> str:
 
 
 def table(rows: list[Row]) -> str:
-    lines = ["| Work | publisher | Against | Its time and memory | Ratio |", "|---|---|---|---|---|"]
+    lines = ["| Work | publisher | Against | Its time and memory | Ratio | Goal |", "|---" * 6 + "|"]
     for row in rows:
         ratio = f"{row.peer.seconds / row.ours.seconds:.2f}x" if row.peer else ""
-        lines.append(f"| {row.work} | {_cell(row.ours)} | {row.against} | {_cell(row.peer)} | {ratio} |")
+        lines.append(
+            f"| {row.work} | {_cell(row.ours)} | {row.against} | {_cell(row.peer)} | {ratio} | {row.goal} |"
+        )
+    return "\n".join(lines)
+
+
+def grid(columns: dict[str, dict[str, Measure]]) -> str:
+    """A column for each model and a line for each command."""
+    lines = [f"| Command | {' | '.join(columns)} |", "|---" * (1 + len(columns)) + "|"]
+    for command in max(columns.values(), key=len):
+        lines.append(
+            f"| {command} | {' | '.join(_cell(column.get(command)) for column in columns.values())} |"
+        )
     return "\n".join(lines)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.measuring import Measure, Row, measure, median, run
+from benchmarks.measuring import PUBLISHER, Graph, Measure, Row, loads, measure, median, steps
 from tests.hub import Hub
 
 _EXPORT = (
@@ -26,7 +26,6 @@ _VARIANTS = {
     "fp16-cuda": {"precision": "fp16", "target": "cuda"},
     "int8-cpu": {"precision": "int8"},
 }
-PUBLISHER = Path(sys.executable).with_name("publisher")
 
 
 @dataclass
@@ -37,6 +36,7 @@ class Suite:
     work: Path
     recipes: list[Path]
     _exported: Measure | None = None
+    _optimized: Measure | None = None
 
     def _clear(self, *names: str) -> None:
         for name in names:
@@ -61,15 +61,27 @@ class Suite:
         self._exported = self._exported or measure(self.peer, "-c", _EXPORT, self.sd15, self.work / "optimum")
         return self._exported
 
+    def _optimize(self) -> Measure:
+        folders = ("-i", self.work / "optimum", "-o", self.work / "optimized")
+        self._optimized = self._optimized or self._export().then(
+            measure(self.peer, "-m", _OPTIMIZE, *folders, "--float16")
+        )
+        return self._optimized
+
     def builds(self) -> Iterator[Row]:
         plain = "optimum without validation"
-        yield Row("cold fp32 build, no checks", self._build("fp32-cpu", "none"), self._export(), plain)
-        warm = median([self._build("fp32-cpu", "none", cold=False) for _ in range(3)])
-        yield Row("known architecture, no checks", warm, self._export(), plain)
+        yield Row(
+            "cold fp32 build, no checks", self._build("fp32-cpu", "none"), self._export(), plain, "2.5x"
+        )
+        builds, copies = [], []
+        for _ in range(5):
+            builds.append(self._build("fp32-cpu", "none", cold=False))
+            self._clear("ours")
+            copies.append(measure("sh", "-c", _COPY_AND_HASH, self.sd15, self.work / "ours"))
+        yield Row("known architecture, no checks", median(builds), self._export(), plain, "8x")
+        floor = "`cp`, then `openssl sha256`"
+        yield Row("known architecture, beside the disk", median(builds), median(copies), floor, "0.5x")
         self._clear("ours", "cache")
-        floor = measure("sh", "-c", _COPY_AND_HASH, self.sd15, self.work / "ours")
-        yield Row("known architecture, beside the disk", warm, floor, "`cp`, then `openssl sha256`")
-        self._clear("ours")
         api = measure(
             sys.executable,
             "-c",
@@ -78,7 +90,7 @@ class Suite:
             self.work / "ours",
             PUBLISHER_CACHE=self.work / "cache",
         )
-        yield Row("cold fp32 build from Python, no checks", api, self._export(), plain)
+        yield Row("cold fp32 build from Python, no checks", api, self._export(), plain, "2.5x")
 
     def checked(self) -> Iterator[Row]:
         command = ("export", "onnx", "-m", self.sd15, "--task", "text-to-image", self.work / "validated")
@@ -89,16 +101,18 @@ class Suite:
             self._build("fp32-cpu", "quick"),
             peer,
             "`optimum-cli export onnx`",
+            "3x",
         )
 
     def fp16(self) -> Iterator[Row]:
-        folders = ("-i", self.work / "optimum", "-o", self.work / "optimized")
-        peer = self._export().then(measure(self.peer, "-m", _OPTIMIZE, *folders, "--float16"))
-        self._clear("optimized")
-        against = "optimum, then `optimize_pipeline --float16`"
-        yield Row("cold fp16-cuda build, no checks", self._build("fp16-cuda", "none"), peer, against)
+        peer, against = self._optimize(), "optimum, then `optimize_pipeline --float16`"
+        yield Row("cold fp16-cuda build, no checks", self._build("fp16-cuda", "none"), peer, against, "6x")
         if self.sdxl:
-            yield Row("SDXL: cold fp16-cuda build, no checks", self._build("fp16-cuda", "none", self.sdxl))
+            yield Row(
+                "SDXL: cold fp16-cuda build, no checks",
+                self._build("fp16-cuda", "none", self.sdxl),
+                goal="90 s, 2 GB",
+            )
             for command in ("inspect", "verify"):
                 yield Row(f"SDXL: `{command}`", self._ours(command, self.work / "ours/fp16-cuda"))
 
@@ -123,37 +137,61 @@ class Suite:
             median(pulls),
             median(snapshots),
             "`snapshot_download`, then `sha256sum -c`",
+            "2x",
         )
         folder = self.work / "registry"
         self._ours("publish", *recipe, "--to", folder)
         for command in (("--help",), ("list", "--from", folder), ("plan", *recipe, "--to", folder)):
-            yield Row(f"`{command[0]}`", median([self._ours(*command) for _ in range(5)]))
+            yield Row(f"`{command[0]}`", median([self._ours(*command) for _ in range(5)]), goal="0.4 s")
         self._clear("registry")
 
-    def _step(self, model: Path, batch: int) -> list[Measure]:
-        whole, printed = run(sys.executable, "-m", "benchmarks.step", model, batch, ORT_DISABLE_TELEMETRY=1)
-        return [Measure(seconds, whole.gigabytes) for seconds in json.loads(printed)]
-
-    def steps(self) -> Iterator[Row]:
+    def cpu(self) -> Iterator[Row]:
         self._export()
-        self._build("fp32-cpu", "none")
-        against, peers = "optimum's fp32 export", {}
-        for component, name, batch in (("unet", "UNet", 2), ("vae_decoder", "VAE decoder", 1)):
-            ours = self._step(self.work / "ours/fp32-cpu" / component / "model.onnx", batch)
-            peers[component] = self._step(self.work / "optimum" / component / "model.onnx", batch)
-            for what, pair in zip(
-                ("session load", "step"), zip(ours, peers[component], strict=True), strict=True
-            ):
-                yield Row(f"fp32 {name} on the CPU: {what}", *pair, against)
         yield Row("cold int8 build, default checks", self._build("int8-cpu", "quick"))
-        quantized = self._step(self.work / "ours/int8-cpu/unet/model.onnx", 2)
-        yield Row("int8 UNet on the CPU: step", quantized[1], peers["unet"][1], against)
+        quantized = (self.work / "ours/int8-cpu").rename(self.work / "int8")
+        self._build("fp32-cpu", "none")
+        folders, against = (self.work / "ours/fp32-cpu", self.work / "optimum"), "optimum's fp32 export"
+        for component, name in (
+            ("unet", "UNet"),
+            ("vae_decoder", "VAE decoder"),
+            ("vae_encoder", "VAE encoder"),
+        ):
+            pair = [Graph(folder, component) for folder in folders]
+            yield Row(f"fp32 {name} on the CPU: session load", *loads(*pair), against, "1x")
+            ours, peer, *int8 = steps(*pair, *([Graph(quantized, component)] if component == "unet" else []))
+            yield Row(f"fp32 {name} on the CPU: step", ours, peer, against, "1x")
+            if int8:
+                yield Row("int8 UNet on the CPU: step", *int8, peer, against, "2x")
+        self._clear("int8")
+
+    def cuda(self) -> Iterator[Row]:
+        if not shutil.which("nvidia-smi"):
+            print("There is no NVIDIA GPU here, so the CUDA rows are left out.", file=sys.stderr)
+            return
+        self._optimize()
+        self._build("fp16-cuda", "none")
+        ours, peer = self.work / "ours/fp16-cuda", self.work / "optimized"
+        for component, name, mode, goal in (
+            ("unet", "UNet", "bound", "2x"),
+            ("unet", "UNet", "captured", "1.2x"),
+            ("vae_decoder", "VAE decoder", "bound", ""),
+        ):
+            pair = steps(Graph(ours, component, "captured"), Graph(peer, component, mode))
+            against = f"`optimize_pipeline`, {'I/O binding' if mode == 'bound' else 'CUDA graph'}"
+            yield Row(f"fp16 {name} on CUDA: step", *pair, against, goal)
+        if self.sdxl:
+            self._build("fp16-cuda", "none", self.sdxl)
+            for component, name in (("unet", "UNet"), ("vae_decoder", "VAE decoder")):
+                yield Row(
+                    f"SDXL: fp16 {name} on CUDA: step", *steps(Graph(ours, component, "captured", 1024))
+                )
 
     def others(self) -> Iterator[Row]:
         for recipe in self.recipes:
             self._clear("ours", "cache")
             built = self._ours("build", recipe, "--check", "none", "-o", self.work / "ours")
             yield Row(f"{recipe.stem}: cold build, no checks", built)
+        self._clear("ours", "cache")
 
 
-GROUPS = ("builds", "checked", "fp16", "registry", "steps", "others")
+GROUPS = ("builds", "checked", "fp16", "registry", "cpu", "cuda", "others")
