@@ -13,6 +13,7 @@ from publisher.recipe.spec import Precision
 
 MODEL_FILE = "model.onnx"
 WEIGHTS_FILE = "weights.pb"
+EVERY_MODULE = "*"
 # Of the residual stream of a VAE in fp16: what SDXL's needs.
 LARGEST_DIVISOR = 128
 

@@ -7,7 +7,6 @@ from publisher.artifact.bundle import Bundle
 from publisher.artifact.checksums import digest_of, entry_of
 from publisher.artifact.manifest import Lineage, Manifest
 from publisher.build_key import build_key, tools_for
-from publisher.builder.adoption import AdoptionJob, fitted_variant
 from publisher.builder.component import make_component
 from publisher.builder.job import Job
 from publisher.builder.layout import component_config, left_out, pipeline_files
@@ -40,6 +39,8 @@ class Assembler:
         recipe, lineage, checkpoint, check = self.recipe, self.lineage, self.checkpoint, self.check
         variant, names, job_type = recipe.variants[tag], components_of(recipe, checkpoint), Job
         if isinstance(checkpoint, Export):
+            from publisher.builder.adoption import AdoptionJob, fitted_variant
+
             variant, job_type = fitted_variant(checkpoint, variant, check), AdoptionJob
             names = [name for name in names if name in checkpoint.graphs]
         job = job_type(

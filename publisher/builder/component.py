@@ -8,12 +8,11 @@ from publisher.artifact.manifest import CheckResult, ComponentRecord
 from publisher.builder import int8, memos
 from publisher.builder.job import Job, Written
 from publisher.builder.store import Stored
-from publisher.builder.widening import EVERY_MODULE, write_checked
 from publisher.cache import key_of
 from publisher.checkpoint import SCHEDULER_FILE
 from publisher.errors import CheckError
 from publisher.families import NETWORK_OF
-from publisher.template import GraphSpec
+from publisher.template import EVERY_MODULE, GraphSpec
 from publisher.weights.evaluation import require_tensors
 
 
@@ -38,6 +37,9 @@ def _listed(modules: tuple[str, ...]) -> str:
 def _make(job: Job, spec: GraphSpec) -> _Made:
     if job.check == "none":
         return job.write(spec), None, []
+    # The checks' imports would be a tenth of an unchecked build.
+    from publisher.builder.widening import write_checked
+
     written, verdict = write_checked(job, spec)
     if not verdict.widened:
         return written, verdict.result, []

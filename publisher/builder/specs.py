@@ -8,7 +8,7 @@ from publisher.checkpoint import Checkpoint, Network
 from publisher.errors import BuildError
 from publisher.families import NETWORK_OF, ComponentName
 from publisher.recipe.spec import Recipe, Variant
-from publisher.template import LARGEST_DIVISOR, GraphSpec
+from publisher.template import EVERY_MODULE, LARGEST_DIVISOR, GraphSpec
 
 _DIVISORS = (LARGEST_DIVISOR, 64, 32, 16, 8)
 # Eight times the smallest normal fp16 number.
@@ -72,7 +72,9 @@ def graph_spec(checkpoint: Checkpoint, variant: Variant, component: ComponentNam
         settings["pooled_width"] = _pooled_width(checkpoint)
     if precision != "fp32":
         patterns = (pattern.partition(".") for pattern in variant.keep_fp32)
-        settings["keep_fp32"] = tuple(module or "*" for name, _, module in patterns if name == component)
+        settings["keep_fp32"] = tuple(
+            module or EVERY_MODULE for name, _, module in patterns if name == component
+        )
     if precision == "fp16" and NETWORK_OF[component] == "vae":
         settings["residual_divisor"] = _residual_divisor(network, component)
     return GraphSpec(

@@ -9,11 +9,10 @@ from publisher.checks import gate
 from publisher.errors import CheckError
 from publisher.runtime.sessions import import_onnxruntime
 from publisher.targets import TARGETS
-from publisher.template import MODEL_FILE, Frozen, GraphSpec
+from publisher.template import EVERY_MODULE, MODEL_FILE, Frozen, GraphSpec
 
 # Each round widens the modules that overflowed; what they feed may overflow in the next.
 WIDENING_ROUNDS = 4
-EVERY_MODULE = "*"
 
 
 class Verdict(Frozen):

@@ -1,6 +1,8 @@
 """The entry points, and the one place where a failure becomes a message and an exit status."""
 
+import atexit
 import copy
+import gc
 import io
 import os
 import pkgutil
@@ -49,6 +51,12 @@ def _describe(error: Exception) -> str:
     return str(error)
 
 
+def _spare_the_collector() -> None:
+    """Importing torch makes many lasting objects, and going over them time and again takes a second."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+
+
 class _Commands(click.Group):
     """Command `foo` is `command` in publisher/cli/foo.py, imported only when it is wanted."""
 
@@ -74,6 +82,7 @@ class _Commands(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
+        _spare_the_collector()
         with _error_boundary():
             return super().invoke(ctx)
 
@@ -94,6 +103,7 @@ def main() -> None:
 
 def publish_main() -> None:
     """`publish`: the same command as `publisher publish`."""
+    _spare_the_collector()
     command = copy.copy(import_module("publisher.cli.publish").command)
     command.callback = _error_boundary()(command.callback)
     command.main(prog_name="publish", **_SETTINGS)

@@ -267,7 +267,7 @@ def test_a_fine_tune_traces_nothing_imports_no_torch_and_is_not_served_stale(tin
     )
     recipe = write_recipe(tmp_path, tuned, {"v": {"precision": "fp32"}})
     script = "import publisher, sys; publisher.build(*sys.argv[1:], check='none')"
-    script += "; sys.exit('torch' in sys.modules)"
+    script += "; sys.exit(bool({'torch', 'onnx_ir'} & sys.modules.keys()))"
     subprocess.run([sys.executable, "-c", script, recipe, tmp_path / "b"], check=True)
     before, after = (manifest_of(artifact)["files"] for artifact in (first, tmp_path / "b/v"))
     assert [path for path in before if before[path] != after[path]] == ["unet/weights.pb"]
