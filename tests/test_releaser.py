@@ -8,8 +8,11 @@ import numpy as np
 import onnxruntime
 import pytest
 
+import publisher
 from publisher import publish, pull
 from publisher.artifact.folder import read_manifest
+from publisher.artifact.verification import verify_folder
+from tests.building import build
 from tests.processes import KILLED, Command
 
 
@@ -75,3 +78,24 @@ def test_a_kill_at_each_step_of_a_build(recipe, empty_cache, tmp_path):
         if status == 0:
             break
     assert step > 6
+
+
+@pytest.mark.slow
+def test_a_kill_at_each_step_of_a_build_that_keeps_one_component_of_its_output(tiny, tmp_path):
+    out, source = tmp_path / "out", tiny("vae")
+    old = build(tmp_path / "old", source, check="none", components=["vae_encoder"])
+    new = read_manifest(build(tmp_path / "new", source, check="none")).digest
+    recipe = tmp_path / "new/recipe.yaml"
+    for step in itertools.count(1):
+        shutil.rmtree(out, ignore_errors=True)
+        shutil.copytree(old, out / "v")
+        status = Command("build", recipe, "-o", out, "--check", "none", fake=False, die_at=(step, out)).wait()
+        assert status in (0, KILLED)
+        assert not (out / "v").exists() or verify_folder(out / "v").differences == ()
+
+        report = verify_folder(publisher.build(recipe, out, check="none")["v"])
+        assert (report.manifest.digest, report.differences) == (new, ())
+        assert list(out.iterdir()) == [out / "v"]
+        if status == 0:
+            break
+    assert step > 10

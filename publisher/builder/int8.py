@@ -8,8 +8,8 @@ DEFAULT_PROMPTS = (
     "a photograph of a red fox in a snowy forest at dawn, sharp focus",
     "portrait of a woman in a neon-lit street, anime illustration, vivid colours",
 )
-# Predicted relative errors, tried in turn until the gate is passed. Measured ones run about a fifth higher.
-ERROR_BUDGETS = (0.045, 0.035, 0.02)
+# Predicted relative errors, tried in turn until the gate is passed. Measured ones run up to a third higher.
+ERROR_BUDGETS = (0.042, 0.03, 0.02)
 
 
 class Layer(Frozen):

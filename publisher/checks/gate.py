@@ -105,7 +105,7 @@ def _compare(subject: Subject, cases: Sequence[Case], results: Sequence[Arrays],
                 problem = "is not finite"
             elif (error := relative_error(actual, expected)) > tolerance:
                 allowed = f"{subject.precision} allows {tolerance:.0e}"
-                problem = f"differs from the source by {error:.1e}, where {allowed}"
+                problem = f"differs from the source by {error:.2e}, where {allowed}"
             else:
                 worst = max(worst, error)
                 continue

@@ -20,7 +20,7 @@ from publisher.units import format_size
     help="Each variant is written to DIR/TAG.",
 )
 @check_option
-@click.option("--rebuild", is_flag=True, help="Build and check again what the cache already has.")
+@click.option("--rebuild", is_flag=True, help="Build and check again what is already built.")
 @json_option
 def command(
     recipe: Path, variants: tuple[str, ...], output: Path, check: CheckLevel, rebuild: bool, as_json: bool
