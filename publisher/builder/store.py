@@ -28,11 +28,14 @@ class Stored:
 
 
 def _is_intact(path: Path, entry: FileEntry) -> bool:
-    if not is_real_file(path) or path.stat().st_size != entry.size:
-        return False
     hasher = xxhash.xxh3_128()
-    for chunk in chunks_of(path):
-        hasher.update(chunk)
+    try:
+        if not is_real_file(path) or path.stat().st_size != entry.size:
+            return False
+        for chunk in chunks_of(path):
+            hasher.update(chunk)
+    except OSError:
+        return False
     return hasher.hexdigest() == entry.xxh3
 
 

@@ -16,6 +16,7 @@ from click.testing import CliRunner
 import publisher
 from publisher import events
 from publisher.artifact.verification import verify_folder
+from publisher.builder import store
 from publisher.checks import gate
 from publisher.cli.main import main
 from publisher.errors import BuildError, CheckError, SourceError
@@ -291,6 +292,15 @@ def test_finished_components_are_reused_unless_damaged(tiny, tmp_path, empty_cac
         assert verify_folder(tmp_path / "out/v").differences == ()
     (tmp_path / "link").hardlink_to(weights)
     assert work() == ["Building"] and weights.stat().st_nlink == 1
+
+
+def test_a_finished_component_that_cannot_be_read_is_built_again(tiny, tmp_path, monkeypatch):
+    def fail(path):
+        raise PermissionError(path)
+
+    digest = manifest_of(build(tmp_path, tiny("vae"), check="none"))["digest"]
+    monkeypatch.setattr(store, "chunks_of", fail)
+    assert manifest_of(build(tmp_path, tiny("vae"), check="none"))["digest"] == digest
 
 
 def test_a_build_leaves_one_copy_of_the_weights_and_no_lock(tiny, tmp_path, empty_cache):
