@@ -6,14 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from filelock import FileLock
-
 from publisher import events
 from publisher.artifact.documents import CARD, LEDGER
 from publisher.artifact.ledger import NAMESPACE_MARK
 from publisher.artifact.signing import RequiredSigner
 from publisher.artifact.verification import refuse, unsafe_graphs
-from publisher.cache import cache_area, key_of
+from publisher.cache import cache_area, entry_lock, key_of
 from publisher.errors import RecipeError
 from publisher.registry.overview import update_overview
 from publisher.registry.reference import Destination, open_registry, release_tag
@@ -92,7 +90,7 @@ def _copy_release(source: Snapshot, repository: Repository) -> Copied:
     offer = Offer(
         manifest, documents, contents, source.ledger.signer, source.ledger.inputs, source.ledger.portable_card
     )
-    with FileLock(folder.with_suffix(".lock")):
+    with entry_lock(folder):
         files.mkdir(parents=True, exist_ok=True)
         effect, made = release(repository, offer, copy_of=source.ledger.current)
         shutil.rmtree(folder)
