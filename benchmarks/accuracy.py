@@ -1,6 +1,5 @@
 """What fp16 and int8 do to photographs on the two real VAEs, as PSNR from our fp32 graphs."""
 
-import json
 import tempfile
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import skimage.data
 from PIL import Image
 
 import publisher
+from benchmarks.recipes import write_recipe
 from publisher.checks.gate import psnr
 from publisher.checks.runs import EmulatedGraph, native_graph
 from publisher.recipe.loader import load_recipe
@@ -30,9 +30,7 @@ def photograph(name: str) -> np.ndarray:
 def measure(name: str, folder: Path) -> None:
     shipped = load_recipe(Path(f"recipes/{name}.yaml"))
     source = {"repo": shipped.source.repo, "revision": shipped.source.revision}
-    recipe = folder / "recipe.yaml"
-    recipe.write_text(json.dumps({"name": name, "license": "mit", "source": source, "variants": VARIANTS}))
-    built = publisher.build(recipe, folder / name, check="none")
+    built = publisher.build(write_recipe(folder, source, VARIANTS), folder / name, check="none")
 
     def function(tag: str, half: str, takes: str, gives: str):
         path = built[tag] / half / "model.onnx"

@@ -1,6 +1,5 @@
 """Every command and Python entry point on one model, in the order of a model's life."""
 
-import json
 import shutil
 import sys
 import tempfile
@@ -8,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.measuring import PUBLISHER, Measure, measure
+from benchmarks.recipes import write_recipe
 
 _REFERENCE = "bench:v"
 
@@ -18,12 +18,7 @@ def time_commands(source: Path, work: Path) -> Iterator[tuple[str, Measure]]:
 
 
 def _time_commands(source: Path, work: Path) -> Iterator[tuple[str, Measure]]:
-    recipe, registry, out = work / "recipe.yaml", work / "registry", work / "out"
-
-    def write_recipe(**variant: object) -> None:
-        variants = {"v": {"precision": "fp32", **variant}}
-        fields = {"name": "bench", "license": "mit", "source": {"path": str(source)}, "variants": variants}
-        recipe.write_text(json.dumps(fields))
+    location, registry, out = {"path": str(source)}, work / "registry", work / "out"
 
     def command(name: str, *arguments: object, label: str = "") -> tuple[str, Measure]:
         result = measure(PUBLISHER, *name.split(), *arguments, PUBLISHER_CACHE=work / "cache")
@@ -37,10 +32,10 @@ def _time_commands(source: Path, work: Path) -> Iterator[tuple[str, Measure]]:
         )
 
     yield command("init", source, "-o", "-")
-    write_recipe()
+    recipe = write_recipe(work, location, {"v": {"precision": "fp32"}})
     yield command("publish", recipe, "--to", registry, label=", cold")
     yield command("publish", recipe, "--to", registry, label=", unchanged")
-    write_recipe(opset=18)
+    write_recipe(work, location, {"v": {"precision": "fp32", "opset": 18}})
     yield call("publish", recipe, ", another opset", to=registry)
     yield command("clean cache", "--yes")
     yield command("plan", recipe, "--to", registry)

@@ -1,6 +1,5 @@
 """Each group measures publisher and its peer one after the other, and frees its disk space."""
 
-import json
 import shutil
 import sys
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.measuring import PUBLISHER, Graph, Measure, Row, loads, measure, median, steps
+from benchmarks.recipes import write_recipe
 from tests.hub import Hub
 
 _EXPORT = (
@@ -43,9 +43,7 @@ class Suite:
             shutil.rmtree(self.work / name, ignore_errors=True)
 
     def _recipe(self, source: Path) -> Path:
-        recipe = {"name": "bench", "license": "mit", "source": {"path": str(source)}, "variants": _VARIANTS}
-        (self.work / "recipe.yaml").write_text(json.dumps(recipe))
-        return self.work / "recipe.yaml"
+        return write_recipe(self.work, {"path": str(source)}, _VARIANTS)
 
     def _ours(self, *arguments: object, **environment: object) -> Measure:
         return measure(PUBLISHER, *arguments, PUBLISHER_CACHE=self.work / "cache", **environment)
