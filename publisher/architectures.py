@@ -25,8 +25,9 @@ class _SkipInitialization(TorchFunctionMode):
 def _config_errors(class_name: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, TypeError, IndexError, KeyError, ArithmeticError, RuntimeError) as error:
-        raise SourceError(f"The config does not describe a {class_name}: {error}") from error
+    except Exception as error:  # The libraries meet a wrong value with whatever error comes first.
+        cause = " ".join(str(error).split())[:300]
+        raise SourceError(f"The config.json does not describe a {class_name}: {cause}") from error
 
 
 def skeleton(class_name: str, config: dict[str, Any]) -> Any:

@@ -9,11 +9,25 @@ import xxhash
 from publisher.artifact.manifest import Lineage
 from publisher.cache import key_of
 from publisher.recipe.spec import CheckLevel, Recipe
+from publisher.targets import TARGETS
 
 _PACKAGE = Path(__file__).parent
-_TOOLS = ("publisher", "torch", "diffusers", "transformers", "numpy", "onnx", "onnx-ir")
+_TOOLS = ("publisher", "torch", "diffusers", "transformers", "tokenizers", "numpy", "onnx", "onnx-ir")
 GRAPH_CODE = ("architectures.py", "template.py", "graph", "targets")
-BUILD_CODE = (*GRAPH_CODE, "families.py", "builder", "checks", "sources", "weights")
+BUILD_CODE = (
+    *GRAPH_CODE,
+    "families.py",
+    "schedulers.py",
+    "builder",
+    "checks",
+    "runtime",
+    "sources",
+    "weights",
+)
+# Each of these installs the one `onnxruntime` module.
+_RUNTIMES = tuple(
+    dict.fromkeys(target.package for target in TARGETS.values() if "-ep-" not in target.package)
+)
 
 
 @functools.cache
@@ -39,7 +53,9 @@ def tool_versions(*more: str) -> dict[str, str]:
 
 
 def tools_for(recipe: Recipe, tag: str) -> dict[str, str]:
-    return tool_versions(*(["openvino"] if recipe.variants[tag].format == "openvino" else []))
+    """With onnxruntime, so that a new one checks each variant again."""
+    runtime = next(({"onnxruntime": version} for version in map(_version, _RUNTIMES) if version), {})
+    return tool_versions(*(["openvino"] if recipe.variants[tag].format == "openvino" else [])) | runtime
 
 
 def key_parts(recipe: Recipe, tag: str, lineage: Lineage, check: CheckLevel) -> dict[str, object]:

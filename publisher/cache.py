@@ -53,6 +53,22 @@ def write_entry(path: Path) -> Iterator[BinaryIO]:
             partial.unlink(missing_ok=True)
 
 
+class Staleness:
+    """Says whether an entry must be made again.
+
+    With `rebuild` each must, once: variants still share the work.
+    """
+
+    def __init__(self, rebuild: bool) -> None:
+        self.rebuild = rebuild
+        self._remade: set[str] = set()
+
+    def __call__(self, key: str) -> bool:
+        is_stale = self.rebuild and key not in self._remade
+        self._remade.add(key)
+        return is_stale
+
+
 def key_of(*parts: object) -> str:
     """A name for JSON-like values that does not depend on the order of their keys."""
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())

@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+
+from publisher.recipe.spec import Sampling
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 SCHEDULER_FILE = "scheduler/scheduler_config.json"
+SAMPLING_FILE = "sampling.json"
 
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """`read` gives a new C-contiguous array each time, in any float type, and is safe across threads."""
+    """`read` gives a new C-contiguous array each time, in any float type, and is safe across threads.
+
+    `map`, where a tensor lies in its file just as it is used, gives the same array with no copy and no check.
+    """
 
     shape: tuple[int, ...]
     read: Callable[[], NDArray[Any]]
+    map: Callable[[], NDArray[Any]] | None = None
 
 
 @dataclass(frozen=True)
@@ -42,9 +49,19 @@ class Checkpoint:
     `index` is diffusers' model_index.json, and None for a lone VAE. `files` holds what an artifact carries
     as it is, by relative path: scheduler/, tokenizer*/, feature_extractor/ and the licence.
     `family` is a key of `families.FAMILIES`, where the architecture is one of them.
+
+    `originals` are the source's own tokenizer and scheduler files, for diffusers to load as the checks'
+    reference. They lack the scheduler if it was changed or repaired. `added_tokens` has, for each tokenizer,
+    the tokens that the recipe adds to those files. `tokens` are the words of all textual inversions. `notes`
+    are sentences for the card on what was taken from the source's metadata, or repaired.
     """
 
     networks: dict[str, Network]
     index: dict[str, Any] | None
     files: dict[str, bytes]
     family: str | None
+    sampling: Sampling = field(default_factory=Sampling)
+    originals: dict[str, bytes] = field(default_factory=dict)
+    added_tokens: dict[str, list[str]] = field(default_factory=dict)
+    tokens: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()

@@ -23,6 +23,10 @@ class CheckError(PublisherError):
     """A built component does not do what its source does."""
 
 
+class Fault(CheckError):
+    """A check failed by more than rounding can explain, so that no other precision would pass it."""
+
+
 class RegistryError(PublisherError):
     """A registry refused a request, or lacks what was asked for."""
 

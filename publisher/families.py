@@ -16,6 +16,7 @@ NETWORK_OF: dict[ComponentName, str] = {
     "vae_decoder": "vae",
     "safety_checker": "safety_checker",
 }
+TOKENIZER_OF = {"text_encoder": "tokenizer", "text_encoder_2": "tokenizer_2"}
 
 
 @dataclass(frozen=True)

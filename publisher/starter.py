@@ -12,9 +12,9 @@ import yaml
 from pydantic import ValidationError
 
 from publisher.errors import RecipeError, require_extra
-from publisher.families import FAMILIES
+from publisher.families import FAMILIES, Family
 from publisher.recipe import names, schema, shipped, vocabulary
-from publisher.recipe.spec import Source
+from publisher.recipe.spec import Location, Source
 from publisher.sources.layout import WEIGHT_SUFFIXES
 from publisher.sources.links import file_name_of
 
@@ -35,7 +35,9 @@ _CHANGES = """\
 # vae: {repo: stabilityai/sd-vae-ft-mse}
 # loras: [{path: style.safetensors, scale: 0.8}]
 # clip_skip: 2
+# embeddings: [{path: zork.pt}]
 # scheduler: dpm++
+# sampling: {steps: 25, guidance: 7, sigmas: karras}
 """
 
 
@@ -138,12 +140,32 @@ def _text_of(found: "Survey", name: str, folder: Path) -> str:
         text += f"license: {family.license}  # the base model's: check that it is this model's too\n"
     else:
         text += "license: unknown  # look it up before you publish\n"
+    if family and not found.has_text_encoder:
+        return text + _text_of_lone_unet(found, family, source) + _text_of_settings(found) + _VARIANTS
     text += _yaml(source=source)
     if found.has_ema:
         text += "  # ema: true  # the file also has EMA weights\n"
     if family and not found.has_vae:
         donor = "sdxl-vae" if family.name.startswith("sdxl") else "sd-vae-ft-mse"
         text += "# The file has no VAE.\n" + _yaml(vae=yaml.safe_load(shipped.text(donor))["source"])
-    if not found.has_text_encoder:
-        text += "components: [unet, vae]  # the file has no text encoder\n"
-    return text + _VARIANTS
+    return text + _text_of_settings(found) + _VARIANTS
+
+
+def _text_of_lone_unet(found: "Survey", family: Family, source: dict[str, Any]) -> str:
+    """The family's base model supplies all else, or the folder that was named for its configs."""
+    unet = {key: source.pop(key) for key in Location.model_fields if key in source}
+    base = (
+        {"path": source.pop("config")}
+        if "config" in source
+        else {"repo": family.repo, "revision": family.revision}
+    )
+    source.pop("family", None)
+    text = "# The file has no text encoder, so it goes with a base model.\n" + _yaml(
+        source=base | source, unet=unet
+    )
+    return text + (_yaml(vae=dict(unet)) if found.has_vae else "")
+
+
+def _text_of_settings(found: "Survey") -> str:
+    reason = f"# {' '.join(found.reason.split())}\n" if found.reason and found.reason.isprintable() else ""
+    return reason + _yaml(**found.settings) if found.settings else ""

@@ -26,7 +26,17 @@ class Weight(Frozen):
     """An expression over checkpoint tensors. Start one with `Weight.stored`."""
 
     op: Literal[
-        "load", "rows", "reshape", "transpose", "concat", "pad", "scale", "sum", "int8_steps", "in_steps"
+        "load",
+        "rows",
+        "reshape",
+        "transpose",
+        "concat",
+        "pad",
+        "scale",
+        "sum",
+        "int8_steps",
+        "in_steps",
+        "per_step",
     ]
     shape: tuple[int, ...]
     operands: tuple["Weight", ...] = ()
@@ -74,6 +84,13 @@ class Weight(Frozen):
 
     def in_steps(self, steps: "Weight") -> "Weight":
         return Weight(op="in_steps", shape=self.shape, operands=(self, steps))
+
+    def unrounded(self) -> "Weight":
+        """The same expression, with fractions of an int8 step where this has whole steps."""
+        operands = tuple(operand.unrounded() for operand in self.operands)
+        return self.model_copy(
+            update={"op": "per_step" if self.op == "in_steps" else self.op, "operands": operands}
+        )
 
     def loads(self) -> Iterator["Weight"]:
         """The checkpoint tensors that this is made from."""
@@ -126,7 +143,9 @@ class GraphSpec(Frozen):
 class Template(Frozen):
     """`model` is a ModelProto whose external initializers, the keys of `weights`, have no place yet.
 
-    `config` is the network's config with every default spelled out.
+    `config` is the network's config with every default spelled out, and `parameters` names all the network's
+    tensors, also those that this graph has no use for. `unrounded_constants` has the fp32 bytes of the
+    constants that `model` holds in fp16.
     """
 
     model: bytes
@@ -136,4 +155,6 @@ class Template(Frozen):
     outputs: tuple[Port, ...]
     fused: dict[str, int]
     minimum_onnxruntime: str
+    parameters: tuple[str, ...]
+    unrounded_constants: dict[str, bytes]
     safeguards: tuple[str, ...] = ()

@@ -13,7 +13,8 @@ import publisher
 
 def write_recipe(folder, source, variants, **fields):
     recipe = folder / "recipe.yaml"
-    document = {"name": "tiny", "license": "mit", "source": {"path": str(source)}, "variants": variants}
+    source = source if isinstance(source, dict) else {"path": str(source)}
+    document = {"name": "tiny", "license": "mit", "source": source, "variants": variants}
     recipe.write_text(yaml.safe_dump(document | fields), encoding="utf-8")
     return recipe
 

@@ -1,14 +1,18 @@
 import hashlib
+import re
 from pathlib import Path
 
 import pytest
+import torch
 from click.testing import CliRunner
+from safetensors.torch import load_file
 
 from publisher import sources
 from publisher.cli.main import main
+from publisher.families import FAMILIES
 from publisher.recipe import shipped
 from publisher.recipe.loader import load_recipe
-from tests.sources.support import original_checkpoint, save, with_ema
+from tests.sources.support import opened, original_checkpoint, save, with_ema
 from tests.sources.test_single_file import skeleton
 
 
@@ -53,14 +57,53 @@ def test_a_file_gets_a_working_recipe_in_another_folder(tiny, tmp_path):
     assert checkpoint_of("recipes/mix.yaml").family == "sd21"
 
 
-def test_an_undecided_family_is_asked_for_and_a_missing_vae_supplied(tmp_path):
+def test_an_undecided_family_is_asked_for_and_a_lone_unet_gets_its_base_model(tmp_path):
     file = skeleton(tmp_path, 1024)
     assert "--family sd21-base" in init(file, status=1)
     assert "Choose from" in init(file, "--family", "sd3", status=1)
     init(file, "--family", "sd21-base")
     recipe = load_recipe("skeleton-onnx.yaml")
-    assert (recipe.source.family, recipe.vae.repo) == ("sd21-base", "stabilityai/sd-vae-ft-mse")
-    assert "text_encoder" not in recipe.components
+    assert (recipe.source.repo, recipe.unet.path.name) == (FAMILIES["sd21-base"].repo, file.name)
+    assert (recipe.vae, recipe.components) == (None, None)
+
+
+def test_a_missing_vae_is_supplied(tmp_path):
+    init(skeleton(tmp_path, 768, extra=["cond_stage_model.transformer.x"]))
+    assert load_recipe("skeleton-onnx.yaml").vae.repo == "stabilityai/sd-vae-ft-mse"
+
+
+@pytest.mark.parametrize(
+    ("name", "metadata", "scheduler", "sampling"),
+    [
+        (
+            "a",
+            {"modelspec.architecture": "stable-diffusion-xl-turbo-v1"},
+            "euler-a",
+            {"steps": 1, "guidance": 0, "spacing": "trailing", "size": (512, 512)},
+        ),
+        ("sdxl_lightning_8step", {}, "euler", {"steps": 8, "guidance": 0, "spacing": "trailing"}),
+        ("dreamXL_v2Lightning", {}, "dpm++-sde", {"steps": 6, "guidance": 2, "sigmas": "karras"}),
+        ("a", {"modelspec.resolution": "832x1216"}, None, {"size": (832, 1216)}),
+        ("plain", {}, None, {}),
+    ],
+)
+def test_a_models_own_settings_are_written_out(tmp_path, name, metadata, scheduler, sampling):
+    tensors = load_file(skeleton(tmp_path, 2048, extra=["conditioner.embedders.0.x"]))
+    init(save(tensors, tmp_path / f"{name}.safetensors", metadata), "-o", "r.yaml")
+    recipe = load_recipe("r.yaml")
+    assert (recipe.scheduler, recipe.sampling.given()) == (scheduler, sampling)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [["v_pred", "ztsnr"], ["model.diffusion_model.time_embed.cond_proj.weight"], ["edm_vpred.sigma_max"]],
+)
+def test_the_written_settings_build_what_no_settings_do(tiny, tmp_path, extra):
+    markers = {name: torch.ones(32, 16) if "proj" in name else torch.tensor(120.0) for name in extra}
+    file = save(original_checkpoint(tiny("sdxl-base")) | markers, tmp_path / "a.safetensors")
+    init(file, "--config", tiny("sdxl-base"), "-o", "r.yaml")
+    assert re.search("scheduler: (lcm|euler)|zero_terminal_snr: true", Path("r.yaml").read_text())
+    assert checkpoint_of("r.yaml").files == opened({"path": file, "config": tiny("sdxl-base")}).files
 
 
 @pytest.mark.parametrize("spelling", ["acme/Photo_XL", "https://huggingface.co/acme/Photo_XL/tree/main"])
@@ -73,7 +116,7 @@ def test_a_repository_is_pinned_without_downloading_weights(tiny, hub, spelling)
 
 
 def test_a_repositorys_only_file_and_a_link_are_pinned_by_hash(hub, tmp_path):
-    file = skeleton(tmp_path, 2048)
+    file = skeleton(tmp_path, 2048, extra=["conditioner.embedders.0.x"])
     sha256 = hashlib.sha256(file.read_bytes()).hexdigest()
     hub.seed("acme/mix", {"mix.safetensors": file})
     url = f"{hub.url}/acme/mix/resolve/main/mix.safetensors"

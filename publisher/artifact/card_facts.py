@@ -82,6 +82,43 @@ class Facts:
         task = own_task(self.manifest)
         return None if task_obstacle(self.manifest, task) else task
 
+    @property
+    def sampling(self) -> str:
+        """The scheduler and the settings that the model comes with, in words."""
+        own = self.manifest.sampling
+        parts = [
+            f"{self.manifest.scheduler} ({self.manifest.scheduler_class})",
+            own.spacing and f"{own.spacing} timesteps",
+            own.steps and f"{own.steps} step{'s' * (own.steps > 1)}",
+            own.guidance is not None and f"guidance {own.guidance:g}",
+            own.size and not self.manifest.variant.size and "{}x{}".format(*own.size),
+        ]
+        return ", ".join(part for part in parts if isinstance(part, str))
+
+    @property
+    def call_arguments(self) -> dict[str, object]:
+        """What a snippet passes to a pipeline. Other loaders know nothing of the model's settings."""
+        own, fixed = self.manifest.sampling, self.manifest.variant.size
+        arguments: dict[str, object] = {
+            "guidance_scale": own.guidance,
+            "negative_prompt": own.negative_prompt,
+        }
+        if own.steps:
+            # Starting from a picture skips up to seven tenths of the steps by default, and one must be left.
+            arguments = {
+                "num_inference_steps": max(own.steps, 1 if self.task == "text-to-image" else 4)
+            } | arguments
+        size = fixed or (own.size if self.task == "text-to-image" else None)
+        if size and self.task != "image-to-image":
+            arguments |= {"width": size[0], "height": size[1]}
+        return {name: value for name, value in arguments.items() if value is not None}
+
+    @property
+    def options(self) -> dict[str, str]:
+        """The same for `publisher generate`, which would use them anyway: they show what to vary."""
+        names = {"num_inference_steps": "steps", "guidance_scale": "guidance"}
+        return {names[name]: f"{value:g}" for name, value in self.call_arguments.items() if name in names}
+
     def size_of(self, component: str | None = None) -> int:
         prefix = f"{component}/" if component else ""
         return sum(entry.size for path, entry in self.manifest.files.items() if path.startswith(prefix))
@@ -144,7 +181,8 @@ class Facts:
         metadata: dict[str, object] = {
             "license": manifest.license if manifest.license in LICENSES else "other"
         }
-        added = [origin for origin in (lineage.vae, *(lora.origin for lora in lineage.loras)) if origin]
+        merged = (*(lora.origin for lora in lineage.loras), *(each.origin for each in lineage.embeddings))
+        added = [origin for origin in (lineage.unet, lineage.vae, *merged) if origin]
         bases = [origin.name for origin in (lineage.source, *added) if origin.kind == "repo"]
         relation = "merge" if added else "quantized"
         if lineage.source.kind != "repo" and manifest.family in FAMILIES:

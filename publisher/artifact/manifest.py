@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from publisher.recipe.spec import CheckLevel, Precision, Sample, Variant
+from publisher.recipe.spec import CheckLevel, Precision, Sample, Sampling, Variant
 
 FORMAT_VERSION = 1
 
@@ -38,6 +38,11 @@ class AppliedLora(Record):
     scale: float
 
 
+class AppliedEmbedding(Record):
+    origin: Origin
+    token: str | None = None
+
+
 class Lineage(Record):
     """Every input and every change on the way. Known without a download of weights and without torch."""
 
@@ -46,10 +51,14 @@ class Lineage(Record):
     config: Origin | None = None
     ema: bool = False
     prediction_type: str | None = None
+    zero_terminal_snr: bool | None = None
+    unet: Origin | None = None
     vae: Origin | None = None
     loras: tuple[AppliedLora, ...] = ()
+    embeddings: tuple[AppliedEmbedding, ...] = ()
     clip_skip: int | None = None
     scheduler: str | None = None
+    sampling: Sampling = Sampling()
     components: tuple[str, ...] | None = None
     safety_checker: bool = True
 
@@ -63,7 +72,12 @@ class Port(Record):
 
 
 class CheckResult(Record):
-    """`native` is false where the graph ran on the CPU in place of its target, fused operators expanded."""
+    """`native` is false where the graph ran on the CPU in place of its target, fused operators expanded.
+
+    `relative_error` is that of the graph as it runs, and `unrounded_error` that of the same graph with
+    nothing rounded. `projected_activation` is the largest fp16 value to expect in pictures of
+    `projected_side` pixels.
+    """
 
     provider: str
     native: bool
@@ -71,7 +85,10 @@ class CheckResult(Record):
     cases: tuple[str, ...]
     relative_error: float
     tolerance: float
+    unrounded_error: float | None = None
     peak_activation: float | None = None
+    projected_activation: float | None = None
+    projected_side: int | None = None
     psnr: float | None = None
 
 
@@ -84,6 +101,16 @@ class ComponentRecord(Record):
     fused: dict[str, int] = {}
     safeguards: tuple[str, ...] = ()
     check: CheckResult | None = None
+
+
+class DrawingResult(Record):
+    """The checks' picture from the whole pipeline, held against diffusers'. `least_psnr` is the limit."""
+
+    size: tuple[int, int]
+    steps: int
+    psnr: float
+    least_psnr: float
+    ran_on: str
 
 
 class SampleRecord(Record):
@@ -103,6 +130,8 @@ class Manifest(Record):
     `card_files` are the pictures that the card shows. `pipeline` is the diffusers class, None for a lone VAE.
     `left_out` names the components that the source has and the artifact lacks.
     `repacked` graphs are someone else's export, with its limits on sizes.
+    `scheduler` and `sampling` are what the artifact draws with, and `tokens` its textual inversions.
+    `notes` are sentences on what the build took from the source's own metadata, or repaired.
     """
 
     format_version: int = FORMAT_VERSION
@@ -121,6 +150,12 @@ class Manifest(Record):
     components: dict[str, ComponentRecord]
     left_out: tuple[str, ...] = ()
     repacked: bool = False
+    scheduler: str | None = None
+    scheduler_class: str | None = None
+    sampling: Sampling = Sampling()
+    tokens: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    drawing: DrawingResult | None = None
     samples: tuple[SampleRecord, ...] = ()
     files: dict[str, FileEntry]
     card_files: dict[str, FileEntry] = {}

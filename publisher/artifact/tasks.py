@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Literal
 
 from publisher.artifact.manifest import Manifest
+from publisher.errors import PublisherError
 
 Task = Literal["text-to-image", "image-to-image", "inpainting"]
 
@@ -51,3 +52,10 @@ def task_obstacle(manifest: Manifest, task: Task, held: Collection[str] | None =
     if is_refiner(manifest) and task == "text-to-image":
         return "it is a refiner, which needs an image or a base model's latents"
     return None
+
+
+def require_task(manifest: Manifest, task: Task, held: Collection[str]) -> None:
+    if task not in PIPELINE_INFIXES:
+        raise PublisherError(f"There is no task {task}. Choose from: {', '.join(PIPELINE_INFIXES)}.")
+    if cause := task_obstacle(manifest, task, held):
+        raise PublisherError(f"{manifest.name}:{manifest.tag} cannot do {task}: {cause}.")

@@ -11,6 +11,7 @@ from publisher.artifact.card import render_card
 from publisher.artifact.folder import replacing, require_replaceable, write_artifact
 from publisher.artifact.manifest import Lineage
 from publisher.builder.store import Store, discard
+from publisher.cache import Staleness
 from publisher.errors import BuildError, PublisherError, require_extra
 from publisher.recipe.loader import load_recipe, select_variants
 from publisher.recipe.spec import CheckLevel, Recipe
@@ -29,7 +30,7 @@ def _assembler(
         require_extra("openvino", "openvino")
     from publisher.builder.assembly import Assembler
 
-    return Assembler(recipe, lineage, sources.open_checkpoint(recipe, lineage), check, rebuild)
+    return Assembler(recipe, lineage, sources.open_checkpoint(recipe, lineage), check, Staleness(rebuild))
 
 
 def build_bundles(

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 import onnx
 import onnx_ir as ir
@@ -16,20 +16,24 @@ from publisher import events
 from publisher.builder import adoption_signature as signature
 from publisher.builder.adoption_graph import Adopted, adopt, reporting_invalid
 from publisher.builder.adoption_halving import halve
-from publisher.builder.adoption_references import OriginalReferences
+from publisher.builder.adoption_references import OriginalGraph, OriginalReferences
 from publisher.builder.job import Job
 from publisher.checkpoint import StoredTensor
 from publisher.checks.outline import read_outline
 from publisher.checks.references import References
 from publisher.errors import BuildError, SourceError
-from publisher.families import NETWORK_OF
-from publisher.graph.emitter import FP16, FP32, MICROSOFT, port_of, scope_of
+from publisher.families import NETWORK_OF, ComponentName
+from publisher.graph.emitter import FP16, FP32, MICROSOFT, port_of, scope_of, unrounded_constants
 from publisher.graph.expansions import features_of
 from publisher.recipe.spec import CheckLevel, Variant
-from publisher.sources.changes import DEFAULT_SCALING_FACTOR
+from publisher.runtime.graphs import Graph
 from publisher.sources.onnx_pipeline import Export
+from publisher.sources.swaps import DEFAULT_SCALING_FACTOR
 from publisher.targets import TARGETS
 from publisher.template import GraphSpec, Template, Weight
+
+if TYPE_CHECKING:
+    from publisher.runtime.models import Model
 
 _OLDEST_OPSET = 13
 _FROM_CHECKPOINT = "Build from the checkpoint that it was made from."
@@ -99,6 +103,26 @@ class AdoptionJob(Job):
     def references(self, spec: GraphSpec) -> References:
         return OriginalReferences(self._export, spec, self.plan(spec)[0], self.check)
 
+    def source_networks(self, model: "Model") -> dict[str, Any]:
+        from publisher.checks.built_model import unrounded_ports
+        from publisher.runtime.components import Component
+        from publisher.runtime.pipelines import graph_modules
+
+        target, originals = TARGETS[model.manifest.variant.target], dict[str, Component]()
+
+        def opened(name: ComponentName) -> Graph:
+            for other in originals.values():
+                other.close()
+            original = OriginalGraph(name, self._export.graphs[name], target)
+            return lambda inputs: original(dict(inputs))
+
+        for name in self._export.graphs.keys() - {"safety_checker"}:
+            originals[name] = Component(name, unrounded_ports(model.inputs_of(name)), partial(opened, name))
+        return graph_modules(model, originals)
+
+    def source_is_rounded(self, spec: GraphSpec) -> bool:
+        return _is_half(read_outline(self._export.graphs[spec.component].model).graph)
+
 
 def _plan(export: Export, spec: GraphSpec) -> tuple[Template, Mapping[str, StoredTensor]]:
     source = export.graphs[spec.component]
@@ -133,6 +157,8 @@ def _plan(export: Export, spec: GraphSpec) -> tuple[Template, Mapping[str, Store
         outputs=tuple(map(port_of, graph.outputs)),
         fused=dict(sorted(Counter(node.op_type for node in fused).items())),
         minimum_onnxruntime=target.minimum_onnxruntime(opset, features),
+        parameters=tuple(tensors),
+        unrounded_constants=unrounded_constants(graph),
         safeguards=tuple(safeguards),
     )
     return template, tensors

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from publisher.builder.adoption_graph import Adopted, placeholder
-from publisher.graph.emitter import FP16, FP32, Emitter, scope_of
+from publisher.graph.emitter import FP16, FP32, UNROUNDED, Emitter, scope_of
 
 _PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
 _MOVING = {
@@ -93,15 +93,17 @@ def _nodes_to_halve(graph: ir.Graph, is_kept: Callable[[str], bool], wide_scores
 
 
 def _narrowed_constant(adopted: Adopted, value: ir.Value) -> ir.Value:
-    tensor, name = value.const_value, f"{value.name}.fp16"
+    tensor, name, meta = value.const_value, f"{value.name}.fp16", {}
     assert tensor is not None
     assert value.name
     if stored := adopted.tensors.get(value.name):
         adopted.tensors[name] = stored
         tensor = placeholder(name, FP16, stored.shape)
     else:
+        meta[UNROUNDED] = tensor.tobytes()
         tensor = ir.tensor(tensor.numpy().astype(np.float16), name=name)
     narrowed = ir.val(name, FP16, tensor.shape.numpy(), const_value=tensor)
+    narrowed.meta.update(meta)
     adopted.model.graph.register_initializer(narrowed)
     return narrowed
 

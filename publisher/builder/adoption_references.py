@@ -23,8 +23,8 @@ from publisher.families import ComponentName
 from publisher.graph.emitter import dtype_of
 from publisher.recipe.spec import CheckLevel
 from publisher.runtime.sessions import ProviderError, import_onnxruntime, is_available, open_session
-from publisher.sources.changes import DEFAULT_SCALING_FACTOR
 from publisher.sources.onnx_pipeline import Export, ExportedGraph
+from publisher.sources.swaps import DEFAULT_SCALING_FACTOR
 from publisher.targets import TARGETS, Target
 from publisher.template import GraphSpec, Template
 
@@ -58,7 +58,7 @@ def _point_at_data(proto: onnx.ModelProto, graph: ExportedGraph) -> Path:
     return root
 
 
-class _Original:
+class OriginalGraph:
     """The graph as it was saved, with one more output where its own say too little."""
 
     def __init__(self, component: ComponentName, graph: ExportedGraph, target: Target) -> None:
@@ -125,7 +125,7 @@ class OriginalReferences(References):
     def __init__(self, export: Export, spec: GraphSpec, template: Template, level: CheckLevel) -> None:
         super().__init__(export, spec, template, level)
         self._graphs = export.graphs
-        self._original: tuple[ComponentName, _Original] | None = None
+        self._original: tuple[ComponentName, OriginalGraph] | None = None
         self._known: dict[tuple[ComponentName, Probe], Case] = {}
         self._cases: list[Case] = []
 
@@ -156,13 +156,13 @@ class OriginalReferences(References):
                 self._known[component, probe] = Case(str(probe), inputs, self._opened(component)(inputs))
         return self._known[component, probe]
 
-    def _opened(self, component: ComponentName) -> _Original:
+    def _opened(self, component: ComponentName) -> OriginalGraph:
         """One graph's weights are in memory at a time."""
         if self._original is None or self._original[0] != component:
             self._original = None
             self._original = (
                 component,
-                _Original(component, self._graphs[component], TARGETS[self.spec.target]),
+                OriginalGraph(component, self._graphs[component], TARGETS[self.spec.target]),
             )
         return self._original[1]
 

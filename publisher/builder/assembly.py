@@ -1,8 +1,10 @@
 """Puts a variant's components and small files together under one manifest."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from publisher import schedulers
 from publisher.artifact.bundle import Bundle
 from publisher.artifact.checksums import digest_of, entry_of
 from publisher.artifact.manifest import Lineage, Manifest
@@ -12,7 +14,8 @@ from publisher.builder.job import Job
 from publisher.builder.layout import component_config, left_out, pipeline_files
 from publisher.builder.specs import components_of, graph_spec
 from publisher.builder.store import Store
-from publisher.checkpoint import Checkpoint
+from publisher.cache import Staleness
+from publisher.checkpoint import SCHEDULER_FILE, Checkpoint
 from publisher.errors import BuildError
 from publisher.recipe.spec import CheckLevel, Recipe
 from publisher.sources.onnx_pipeline import Export
@@ -27,13 +30,13 @@ class Assembler:
     lineage: Lineage
     checkpoint: Checkpoint
     check: CheckLevel
-    rebuild: bool
+    is_stale: Staleness
 
     def bundle(self, tag: str, store: Store) -> Bundle:
         try:
             return self._bundle(tag, store)
         except (OSError, MemoryError) as error:
-            raise BuildError(f"The build stopped: {error or 'out of memory'}") from error
+            raise BuildError(f"The build stopped: {str(error) or 'out of memory'}") from error
 
     def _bundle(self, tag: str, store: Store) -> Bundle:
         recipe, lineage, checkpoint, check = self.recipe, self.lineage, self.checkpoint, self.check
@@ -50,7 +53,7 @@ class Assembler:
             recipe.shard_size,
             variant.format == "openvino",
             check,
-            self.rebuild,
+            self.is_stale,
             recipe.calibration_prompts,
         )
         specs = {name: graph_spec(checkpoint, variant, name) for name in names}
@@ -89,11 +92,21 @@ class Assembler:
             components={name: component.record for name, component in components.items()},
             left_out=left_out(checkpoint, components),
             repacked=isinstance(checkpoint, Export),
+            scheduler=schedulers.name_of(json.loads(small[SCHEDULER_FILE])) if checkpoint.index else None,
+            scheduler_class=checkpoint.index["scheduler"][1] if checkpoint.index else None,
+            sampling=checkpoint.sampling,
+            tokens=checkpoint.tokens,
+            notes=checkpoint.notes,
             files=dict(sorted(files.items())),
         )
         bundle = Bundle(manifest, contents)
-        if not recipe.samples or check == "none":
+        if check == "none":
+            return bundle
+        from publisher.builder.drawing_check import with_drawing_check
+
+        bundle = with_drawing_check(bundle, job)
+        if not recipe.samples:
             return bundle
         from publisher.builder.samples import with_samples
 
-        return with_samples(bundle, recipe.samples, checkpoint, self.rebuild)
+        return with_samples(bundle, recipe.samples, job)

@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
-import diffusers
 import numpy as np
 import torch
+from diffusers.models.embeddings import get_timestep_embedding
+from numpy.typing import NDArray
 
+from publisher import schedulers
 from publisher.builder.int8 import Calibration, Layer, grid_for
 from publisher.checkpoint import SCHEDULER_FILE, Checkpoint
 from publisher.checks.probes import Arrays, Probe, noise
@@ -18,10 +20,13 @@ from publisher.checks.torch_runs import call, rereading_weights, streamed_module
 from publisher.errors import BuildError
 from publisher.families import NETWORK_OF
 from publisher.graph.layers import is_pointwise
+from publisher.runtime.scheduling import make_scheduler, step
 from publisher.template import ActivationGrids, GraphSpec
 from publisher.weights.int8 import in_steps, int8_steps
 
 DENOISING_STEPS = 5
+# A model's own steps are taken up to the most. One that takes fewer than the fewest is also run with more.
+FEWEST_STEPS, MOST_STEPS = 4, 8
 GUIDANCE = 7.5
 # Latents a side. Ranges barely grow beyond it, and the gate runs at the native size.
 LARGEST_SIDE = 32
@@ -29,27 +34,50 @@ LARGEST_SIDE = 32
 Run = Callable[[Arrays], torch.Tensor]
 
 
+def _scheduler(checkpoint: Checkpoint) -> Any:
+    """The model's own, if it takes a few steps. Otherwise one that covers all noise levels in a few."""
+    config, steps = json.loads(checkpoint.files[SCHEDULER_FILE]), checkpoint.sampling.steps
+    if steps is None or steps > MOST_STEPS:
+        name = next(name for name in ("ddim", "euler") if schedulers.can_use(config, name))
+        config, steps = schedulers.changed(config, name, spacing="trailing"), DENOISING_STEPS
+    scheduler = make_scheduler(config)
+    scheduler.set_timesteps(max(steps, FEWEST_STEPS))
+    return scheduler
+
+
+def _guidance_embedding(guidance: float, width: int) -> NDArray[np.float32]:
+    """As diffusers' pipelines give the guidance scale to a UNet that takes it as an input."""
+    embedding = get_timestep_embedding(torch.tensor([1000.0 * (guidance - 1)]), width, downscale_freq_shift=1)
+    return np.asarray(embedding, np.float32)
+
+
 def _denoise(run: Run, checkpoint: Checkpoint, references: References, probe: Probe) -> Iterator[Arrays]:
-    """Guided sampling with the source's noise schedule. Gives one image's inputs from each step."""
-    scheduler = diffusers.DDIMScheduler.from_config(
-        json.loads(checkpoint.files[SCHEDULER_FILE]), timestep_spacing="trailing", clip_sample=False
-    )
-    scheduler.set_timesteps(DENOISING_STEPS)
-    count = len(probe.prompts) - 1
-    # Rows: each prompt, then the empty one for each image.
-    rows = [*range(count), *[count] * count]
+    """Sampling with the model's own settings. Gives one image's inputs from each step."""
+    scheduler, generator = _scheduler(checkpoint), torch.Generator().manual_seed(0)
+    config, guidance = checkpoint.networks["unet"].config, checkpoint.sampling.guidance
+    guidance = GUIDANCE if guidance is None else guidance
+    count, width = len(probe.prompts) - 1, config.get("time_cond_proj_dim")
+    is_guided = guidance > 1 and not width
+    # Rows: each prompt, then the negative one for each image.
+    rows = [*range(count), *[count] * count * is_guided]
     inputs = {name: array[rows] for name, array in references.conditioning(probe).items()}
-    config = checkpoint.networks["unet"].config
+    if width:
+        inputs["timestep_cond"][:] = _guidance_embedding(guidance, width)
     channels = config.get("out_channels", 4)
     inputs["sample"] = noise(len(rows), config.get("in_channels", 4), probe.height, probe.width)
     inputs["timestep"] = np.zeros(len(rows), np.float32)
-    latents = torch.from_numpy(noise(count, channels, probe.height, probe.width))
+    latents = torch.from_numpy(noise(count, channels, probe.height, probe.width)) * scheduler.init_noise_sigma
     for at, timestep in enumerate(scheduler.timesteps):
-        inputs["sample"][:, :channels] = np.tile(latents, (2, 1, 1, 1))
-        inputs["timestep"][:] = int(timestep)
+        inputs["sample"][:, :channels] = np.tile(
+            scheduler.scale_model_input(latents, timestep), (1 + is_guided, 1, 1, 1)
+        )
+        inputs["timestep"][:] = float(timestep)
         yield {name: array[[at % count]] for name, array in inputs.items()}
-        prompted, plain = run(inputs).chunk(2)
-        latents = scheduler.step(plain + GUIDANCE * (prompted - plain), timestep, latents).prev_sample
+        predicted = run(inputs)
+        if is_guided:
+            prompted, plain = predicted.chunk(2)
+            predicted = plain + guidance * (prompted - plain)
+        latents = step(scheduler, predicted, timestep, latents, generator)
 
 
 def _rounded(x: torch.Tensor, grid: tuple[float, int]) -> torch.Tensor:
@@ -124,7 +152,8 @@ def calibrate(
         ranges[layers[layer]] = np.maximum(ranges.get(layers[layer], 0), ends)
 
     side = min(LARGEST_SIDE, references.native_side)
-    probe = Probe(len(prompts) + 1, side, side, spec.prompt_length, prompts=(*prompts, ""))
+    negative = checkpoint.sampling.negative_prompt or ""
+    probe = Probe(len(prompts) + 1, side, side, spec.prompt_length, prompts=(*prompts, negative))
     with ExitStack() as hooks, torch.no_grad():
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(note_range))

@@ -10,7 +10,7 @@ from publisher.builder.job import Job, Written
 from publisher.builder.store import Stored
 from publisher.cache import key_of
 from publisher.checkpoint import SCHEDULER_FILE
-from publisher.errors import CheckError
+from publisher.errors import CheckError, Fault
 from publisher.families import NETWORK_OF
 from publisher.template import EVERY_MODULE, GraphSpec
 from publisher.weights.evaluation import require_tensors
@@ -43,7 +43,7 @@ def _make(job: Job, spec: GraphSpec) -> _Made:
     written, verdict = write_checked(job, spec)
     if not verdict.widened:
         return written, verdict.result, []
-    reason = f"activations reached {verdict.overflow:,.0f}, too close to the end of fp16"
+    reason = f"activations {verdict.overflow}, too close to the end of fp16"
     sentence = f"Kept in fp32 because {reason}: {_listed(verdict.widened)}."
     events.notice(f"{job.tag}: {spec.component}: {sentence}")
     return written, verdict.result, [sentence]
@@ -56,18 +56,20 @@ def _make_quantized(job: Job, spec: GraphSpec) -> _Made:
         from publisher.builder.calibration import calibrate
 
         template, tensors = job.plan(spec)
-        require_tensors(template.weights, tensors, NETWORK_OF[spec.component])
+        require_tensors(template, tensors, NETWORK_OF[spec.component])
         with events.step(f"Calibrating {spec.component}"):
             return calibrate(job.checkpoint, spec, references, prompts)
 
     scheduler = job.checkpoint.files.get(SCHEDULER_FILE, b"").hex()
-    key = key_of("calibration", references.key, prompts, scheduler)
-    calibration = memos.memoized("references", key, int8.Calibration, measure, fresh=job.rebuild)
+    key = key_of("calibration", references.key, prompts, scheduler, job.checkpoint.sampling.given())
+    calibration = memos.memoized("references", key, int8.Calibration, measure, job.is_stale)
     for budget in int8.ERROR_BUDGETS:
         chosen, sentence = int8.quantized(spec, calibration, budget)
         try:
             written, result, _ = _make(job, chosen)
             return written, result, [sentence]
+        except Fault:
+            raise
         except CheckError as error:
             failure = error
             events.notice(f"{job.tag}: with int8 layers chosen for an error of {budget}, {error}")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from publisher import events
 from publisher.artifact.manifest import FileEntry
@@ -10,7 +11,7 @@ from publisher.build_key import BUILD_CODE, GRAPH_CODE, code_hash, tool_versions
 from publisher.builder import memos
 from publisher.builder.openvino_ir import IR_FILES, convert
 from publisher.builder.store import Store, Stored
-from publisher.cache import key_of
+from publisher.cache import Staleness, key_of
 from publisher.checkpoint import Checkpoint, Network, StoredTensor
 from publisher.checks.references import References
 from publisher.checks.torch_references import TorchReferences
@@ -20,14 +21,18 @@ from publisher.template import GraphSpec, Template
 from publisher.weights.evaluation import require_tensors
 from publisher.weights.writer import write_model
 
+if TYPE_CHECKING:
+    from publisher.runtime.models import Model
+
 
 @dataclass(frozen=True)
 class Written:
     template: Template
+    tensors: Mapping[str, StoredTensor]
     stored: Stored
 
 
-def template_of(spec: GraphSpec, *, fresh: bool = False) -> Template:
+def template_of(spec: GraphSpec, is_stale: Staleness) -> Template:
     def trace() -> Template:
         with events.step(f"Tracing {spec.component}"):
             from publisher.graph.export import export
@@ -35,7 +40,7 @@ def template_of(spec: GraphSpec, *, fresh: bool = False) -> Template:
             return export(spec)
 
     key = key_of(spec.model_dump(mode="json"), tool_versions(), code_hash(*GRAPH_CODE))
-    return memos.memoized("templates", key, Template, trace, fresh=fresh)
+    return memos.memoized("templates", key, Template, trace, is_stale)
 
 
 @dataclass(frozen=True)
@@ -46,17 +51,34 @@ class Job:
     shard_size: int
     as_openvino: bool
     check: CheckLevel
-    rebuild: bool
+    is_stale: Staleness
     calibration_prompts: tuple[str, ...] = ()
 
     def plan(self, spec: GraphSpec) -> tuple[Template, Mapping[str, StoredTensor]]:
         """The graph and the tensors that fill it."""
-        return template_of(spec, fresh=self.rebuild), self._network(spec).tensors
+        return template_of(spec, self.is_stale), self._network(spec).tensors
 
     def references(self, spec: GraphSpec) -> References:
         # Calibrated ranges can prove too narrow at the size that people use.
         level = "full" if spec.precision == "int8" else self.check
-        return TorchReferences(self.checkpoint, spec, template_of(spec), level)
+        return TorchReferences(self.checkpoint, spec, self.plan(spec)[0], level, self.is_stale)
+
+    def source_is_rounded(self, spec: GraphSpec) -> bool:
+        """Whether the reference itself computes in less than fp32."""
+        return False
+
+    def source_networks(self, model: "Model") -> dict[str, Any]:
+        """The source's networks, as modules for diffusers' pipeline.
+
+        `model` is the variant that was built of them.
+        """
+        from publisher.checks.torch_runs import streamed_module
+
+        return {
+            name: streamed_module(each)
+            for name, each in self.checkpoint.networks.items()
+            if name != "safety_checker"
+        }
 
     def _network(self, spec: GraphSpec) -> Network:
         return self.checkpoint.networks[NETWORK_OF[spec.component]]
@@ -76,10 +98,10 @@ class Job:
             )
             return files | convert(folder, f"Converting {label}") if self.as_openvino else files
 
-        require_tensors(template.weights, tensors, NETWORK_OF[spec.component])
-        stored = self.store.stored(spec.component, self.key(spec), write, rebuild=self.rebuild)
+        require_tensors(template, tensors, NETWORK_OF[spec.component])
+        stored = self.store.stored(spec.component, self.key(spec), write, rebuild=self.is_stale.rebuild)
         # The ONNX graph stays beside the IR for the checks, and is not shipped.
         shipped = {
             name: entry for name, entry in stored.files.items() if (name in IR_FILES) == self.as_openvino
         }
-        return Written(template, Stored(stored.folder, shipped))
+        return Written(template, tensors, Stored(stored.folder, shipped))

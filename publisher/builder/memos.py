@@ -7,7 +7,7 @@ from typing import TypeVar
 import xxhash
 from pydantic import BaseModel
 
-from publisher.cache import cache_area, write_entry
+from publisher.cache import Staleness, cache_area, write_entry
 
 Result = TypeVar("Result", bound=BaseModel)
 
@@ -31,6 +31,6 @@ def remember(area: str, key: str, result: Result) -> Result:
 
 
 def memoized(
-    area: str, key: str, kind: type[Result], compute: Callable[[], Result], *, fresh: bool = False
+    area: str, key: str, kind: type[Result], compute: Callable[[], Result], is_stale: Staleness
 ) -> Result:
-    return (None if fresh else recall(area, key, kind)) or remember(area, key, compute())
+    return (None if is_stale(key) else recall(area, key, kind)) or remember(area, key, compute())

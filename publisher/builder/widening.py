@@ -6,8 +6,11 @@ from publisher.builder import memos
 from publisher.builder.job import Job, Written
 from publisher.builder.openvino_ir import IR_FILE
 from publisher.checks import gate
+from publisher.checks.headroom import ShortOfHeadroom
+from publisher.checks.references import References
+from publisher.checks.runs import runtime_identity
+from publisher.checks.unrounded import ExactWeights
 from publisher.errors import CheckError
-from publisher.runtime.sessions import import_onnxruntime
 from publisher.targets import TARGETS
 from publisher.template import EVERY_MODULE, MODEL_FILE, Frozen, GraphSpec
 
@@ -21,15 +24,22 @@ class Verdict(Frozen):
     files: dict[str, FileEntry]
     result: CheckResult
     widened: tuple[str, ...] = ()
-    overflow: float = 0
+    overflow: str = ""
 
 
-def _subject(job: Job, spec: GraphSpec, written: Written) -> gate.Subject:
+def _subject(job: Job, spec: GraphSpec, written: Written, references: References) -> gate.Subject:
     converted = written.stored.folder / IR_FILE if job.as_openvino else None
     # fp16 inputs and outputs round the results of a component that computes in fp32.
     precision = "fp16" if spec.io_precision == "fp16" and spec.precision == "fp32" else spec.precision
     return gate.Subject(
-        spec.component, written.stored.folder / MODEL_FILE, TARGETS[spec.target], precision, converted
+        spec.component,
+        written.stored.folder / MODEL_FILE,
+        TARGETS[spec.target],
+        precision,
+        ExactWeights(written.template, written.tensors, quantized=bool(spec.quantized)),
+        converted,
+        references.free_size(),
+        job.source_is_rounded(spec),
     )
 
 
@@ -39,10 +49,11 @@ def _widen(spec: GraphSpec, modules: tuple[str, ...]) -> GraphSpec:
 
 def write_checked(job: Job, spec: GraphSpec) -> tuple[Written, Verdict]:
     references = job.references(spec)
-    native = gate.runs_natively(TARGETS[spec.target], job.as_openvino)
-    key = job.key(spec, references.key, native, import_onnxruntime().__version__)
-    known = None if job.rebuild else memos.recall("references", key, Verdict)
-    widened, overflow = (known.widened, known.overflow) if known else ((), 0.0)
+    target = TARGETS[spec.target]
+    runtime = runtime_identity(target, gate.runs_natively(target, job.as_openvino))
+    key = job.key(spec, references.key, runtime)
+    known = None if job.is_stale(key) else memos.recall("references", key, Verdict)
+    widened, overflow = (known.widened, known.overflow) if known else ((), "")
     for attempt in range(WIDENING_ROUNDS + 1):
         written = job.write(_widen(spec, widened))
         if known and known.files == written.stored.files:
@@ -50,14 +61,14 @@ def write_checked(job: Job, spec: GraphSpec) -> tuple[Written, Verdict]:
         try:
             cases = references.cases()
             with events.step(f"Checking {job.tag}: {spec.component}"):
-                result = gate.check(_subject(job, spec, written), cases)
-        except gate.ShortOfHeadroom as shortage:
+                result = gate.check(_subject(job, spec, written, references), cases)
+        except ShortOfHeadroom as shortage:
             job.store.remove(written.stored.folder)
             if spec.precision != "fp16" or EVERY_MODULE in widened:
                 raise
             last_resort = attempt == WIDENING_ROUNDS - 1 or "" in shortage.modules
             widened = (EVERY_MODULE,) if last_resort else tuple(dict.fromkeys(widened + shortage.modules))
-            overflow = max(overflow, shortage.peak)
+            overflow = overflow or shortage.reach
         except CheckError:
             job.store.remove(written.stored.folder)
             raise

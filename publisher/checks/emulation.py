@@ -4,12 +4,11 @@ That provider computes fp16 operators in fp32, and so hides overflow. Here each 
 as a GPU would store it, and its range becomes an output.
 """
 
-import numpy as np
 import onnx_ir as ir
 
+from publisher.checks.headroom import FP16_MAX
 from publisher.graph.emitter import FP16, FP32, Emitter, scope_of
 
-FP16_MAX = float(np.finfo(np.float16).max)
 PEAKS = "peak_activations"
 # These make no new values.
 _MOVING = {"Concat", "Expand", "Gather", "GatherND", "Identity", "Pad", "Reshape", "Resize", "Slice", "Split"}
@@ -31,10 +30,10 @@ def _widen_inputs(emit: Emitter, node: ir.Node) -> None:
             node.replace_input_with(position, emit.op("Cast", value, to=int(FP32), dtype=FP32))
 
 
-def emulate_fp16(graph: ir.Graph) -> list[str]:
+def emulate_fp16(graph: ir.Graph, *, measuring: bool) -> list[str]:
     """Rewrite a graph of standard operators whose values all have types.
 
-    Gives, for each entry of the new output `PEAKS`, the module that it measures.
+    If `measuring`, gives for each entry of the new output `PEAKS` the module that it measures.
     """
     emit = Emitter(graph)
     scopes, peaks = [], []
@@ -51,7 +50,7 @@ def emulate_fp16(graph: ir.Graph) -> list[str]:
         for output in halves:
             users = list(output.uses())
             with emit.after(node):
-                if node.op_type not in _BOUNDED:
+                if measuring and node.op_type not in _BOUNDED:
                     highest, lowest = (emit.op(end, output, keepdims=0) for end in ("ReduceMax", "ReduceMin"))
                     peaks.append(
                         emit.op("Unsqueeze", emit.op("Max", highest, emit.op("Neg", lowest)), emit.ints(0))

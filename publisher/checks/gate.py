@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from publisher.artifact.manifest import CheckResult
-from publisher.checks.emulation import FP16_MAX
+from publisher.checks import headroom
 from publisher.checks.inspection import inspect_model
 from publisher.checks.probes import Arrays, Case
 from publisher.checks.runs import EmulatedGraph, converted_graph, native_graph
-from publisher.errors import CheckError
+from publisher.checks.unrounded import ExactWeights, UnroundedGraph
+from publisher.errors import CheckError, Fault
 from publisher.recipe.spec import Precision
 from publisher.runtime.graphs import Graph, import_openvino
 from publisher.runtime.sessions import (
@@ -25,33 +26,27 @@ from publisher.runtime.sessions import (
 )
 from publisher.targets import Target
 
-TOLERANCES: dict[Precision, float] = {"fp32": 1e-4, "fp16": 2e-2, "int8": 6e-2}
-# Other prompts and pictures will peak higher than the cases do.
-HEADROOM = 4
-ACTIVATION_LIMIT = FP16_MAX / HEADROOM
-
-
-class ShortOfHeadroom(CheckError):
-    """`modules` are those whose fp16 activations pass the limit."""
-
-    def __init__(self, name: str, peak: float, modules: Sequence[str]) -> None:
-        super().__init__(
-            f"{name}: activations reach {peak:,.0f}, first in {modules[0] or 'the network itself'}. "
-            f"fp16 ends at {FP16_MAX:,.0f} and is safe up to {ACTIVATION_LIMIT:,.0f}; "
-            "pictures would come out black. Build this component in fp32."
-        )
-        self.peak, self.modules = peak, tuple(modules)
+# The most that a graph or a pipeline may err when nothing in it is rounded. More than this is a fault.
+FAULT_LIMIT = 1e-4
+# The most that a graph may err as it runs. These stop a precision from ruining a model.
+TOLERANCES: dict[Precision, float] = {"fp32": FAULT_LIMIT, "fp16": 2e-2, "int8": 6e-2}
 
 
 @dataclass(frozen=True)
 class Subject:
-    """`name` is for messages. `converted` is the OpenVINO IR made from `model`, if that is what ships."""
+    """`name` is for messages. `converted` is the OpenVINO IR made from `model`, if that is what ships.
+
+    `exact` is what `model` was filled from. `source_is_rounded` is true of an export that was fp16 already.
+    """
 
     name: str
     model: Path
     target: Target
     precision: Precision
+    exact: ExactWeights
     converted: Path | None = None
+    free_size: headroom.FreeSize | None = None
+    source_is_rounded: bool = False
 
 
 def relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
@@ -67,22 +62,51 @@ def psnr(actual: NDArray[Any], expected: NDArray[Any]) -> float:
     return 10 * math.log10(4 / max(float(np.mean(difference**2)), 1e-20))
 
 
+def _run(subject: Subject, graph: Graph, inputs: Arrays, label: str) -> Arrays:
+    try:
+        return graph(inputs)
+    except ProviderError as error:
+        raise CheckError(f"{subject.name} does not run at {label}: {error.__cause__ or error}") from error
+
+
 def _run_all(subject: Subject, graph: Graph, cases: Sequence[Case]) -> list[Arrays]:
-    results = []
-    for case in cases:
-        try:
-            results.append(graph(case.inputs))
-        except Exception as error:  # onnxruntime's errors have no base class of their own.
-            raise CheckError(f"{subject.name} does not run at {case.label}: {error}") from error
-    return results
+    return [_run(subject, graph, case.inputs, case.label) for case in cases]
 
 
-def _run_emulated(subject: Subject, cases: Sequence[Case]) -> tuple[list[Arrays], float | None]:
+def _run_emulated(subject: Subject, cases: Sequence[Case]) -> tuple[list[Arrays], dict[str, Any]]:
+    """The results, and the fields of a CheckResult that give the range."""
     graph = EmulatedGraph(subject.model, cases[0].expected)
-    results, highest = _run_all(subject, graph, cases), max(graph.peaks.values(), default=None)
-    if over := [module for module, peak in graph.peaks.items() if peak > ACTIVATION_LIMIT]:
-        raise ShortOfHeadroom(subject.name, highest or 0, over)
-    return results, highest
+    results, runs = [], []
+    for case in cases:
+        results.append(_run(subject, graph, case.inputs, case.label))
+        runs.append((case.inputs, graph.peaks))
+    peak = headroom.require_measured_headroom(subject.name, [peaks for _, peaks in runs])
+    ranges: dict[str, Any] = {"peak_activation": None if peak is None else round(peak, 1)}
+
+    def measure(inputs: Arrays) -> headroom.Peaks:
+        _run(subject, graph, inputs, "a larger size")
+        return graph.peaks
+
+    if subject.free_size and peak is not None and math.isfinite(peak):
+        projected = headroom.require_projected_headroom(subject.name, runs, subject.free_size, measure)
+        ranges |= {"projected_activation": float(f"{projected:.2g}"), "projected_side": headroom.LARGEST_SIDE}
+    return results, ranges
+
+
+def _unrounded_error(subject: Subject, cases: Sequence[Case]) -> float | None:
+    """Also holds each stored weight against the source's. One case reaches every weight and node."""
+    try:
+        graph = UnroundedGraph(subject.model, subject.converted, subject.exact, cases[0].expected)
+        if subject.source_is_rounded:
+            graph.require_exact_weights()
+            return None
+        results = graph.run([case.inputs for case in cases])
+    except CheckError as error:
+        raise Fault(f"{subject.name} failed its check: {error}") from error
+    try:
+        return float(f"{_compare(subject, cases, results, 'the CPU with nothing rounded', 'fp32'):.2g}")
+    except CheckError as error:
+        raise Fault(str(error)) from error
 
 
 def _run_natively(subject: Subject, cases: Sequence[Case]) -> list[Arrays]:
@@ -92,8 +116,10 @@ def _run_natively(subject: Subject, cases: Sequence[Case]) -> list[Arrays]:
     return _run_all(subject, graph, cases)
 
 
-def _compare(subject: Subject, cases: Sequence[Case], results: Sequence[Arrays], where: str) -> float:
-    tolerance, worst = TOLERANCES[subject.precision], 0.0
+def _compare(
+    subject: Subject, cases: Sequence[Case], results: Sequence[Arrays], where: str, precision: Precision
+) -> float:
+    tolerance, worst = TOLERANCES[precision], 0.0
     for case, result in zip(cases, results, strict=True):
         for name, actual in result.items():
             expected = case.expected[name]
@@ -104,7 +130,7 @@ def _compare(subject: Subject, cases: Sequence[Case], results: Sequence[Arrays],
             elif not np.isfinite(actual).all():
                 problem = "is not finite"
             elif (error := relative_error(actual, expected)) > tolerance:
-                allowed = f"{subject.precision} allows {tolerance:.0e}"
+                allowed = f"{precision} allows {tolerance:.0e}"
                 problem = f"differs from the source by {error:.2e}, where {allowed}"
             else:
                 worst = max(worst, error)
@@ -127,11 +153,14 @@ def check(subject: Subject, cases: Sequence[Case]) -> CheckResult:
     """fp16 is emulated even where the provider is at hand, because only that shows the range."""
     require_static_fit(subject)
     native = runs_natively(subject.target, subject.converted is not None)
-    provider, runtime, peak = CPU_PROVIDER, f"onnxruntime {import_onnxruntime().__version__}", None
+    provider, runtime = CPU_PROVIDER, f"onnxruntime {import_onnxruntime().__version__}"
+    unrounded, ranges = None, dict[str, Any]()
     try:
+        if subject.precision != "fp32":
+            unrounded = _unrounded_error(subject, cases[:1])
         if subject.precision == "fp16" or subject.converted or not native:
-            results, peak = _run_emulated(subject, cases)
-            error = _compare(subject, cases, results, "the CPU")
+            results, ranges = _run_emulated(subject, cases)
+            error = _compare(subject, cases, results, "the CPU", subject.precision)
         if native:
             provider = subject.target.provider
             if subject.converted:
@@ -140,7 +169,7 @@ def check(subject: Subject, cases: Sequence[Case]) -> CheckResult:
                     f"openvino {import_openvino().__version__.partition('-')[0]}",
                 )
             results = _run_natively(subject, cases)
-            error = _compare(subject, cases, results, provider)
+            error = _compare(subject, cases, results, provider, subject.precision)
     except ProviderError as failure:
         raise CheckError(f"{subject.name} failed its check: {failure}") from failure
     pictures = [
@@ -155,6 +184,7 @@ def check(subject: Subject, cases: Sequence[Case]) -> CheckResult:
         cases=tuple(case.label for case in cases),
         relative_error=float(f"{error:.2g}"),
         tolerance=TOLERANCES[subject.precision],
-        peak_activation=None if peak is None else round(peak, 1),
+        unrounded_error=unrounded,
         psnr=round(min(psnr(*pair) for pair in pictures), 1) if pictures else None,
+        **ranges,
     )

@@ -17,6 +17,8 @@ PROMPTS = (
     "portrait of an old sailor with a pipe, oil painting, (masterpiece:1.2), " * 8,
 )
 TIMESTEPS = (999.0, 480.5, 1.0)
+# An EDM model's timestep is a quarter of the logarithm of its noise level.
+EDM_TIMESTEPS = (1.09375, 0.125, -1.5)
 
 
 @dataclass(frozen=True)

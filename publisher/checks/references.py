@@ -4,6 +4,7 @@ Inputs are chained as in a pipeline: the UNet gets the source's own text states 
 the encoder's latents. Activation ranges are then those of real use.
 """
 
+import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -11,15 +12,18 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from publisher.artifact.manifest import Port
 from publisher.build_key import BUILD_CODE, code_hash, tool_versions
 from publisher.cache import key_of
-from publisher.checkpoint import Checkpoint
-from publisher.checks.probes import TIMESTEPS, Arrays, Case, Probe, noise, pictures, probes_for
-from publisher.families import NETWORK_OF, ComponentName
+from publisher.checkpoint import SCHEDULER_FILE, Checkpoint
+from publisher.checks.headroom import FreeSize
+from publisher.checks.probes import EDM_TIMESTEPS, TIMESTEPS, Arrays, Case, Probe, noise, pictures, probes_for
+from publisher.families import NETWORK_OF, TOKENIZER_OF, ComponentName
 from publisher.recipe.spec import CheckLevel
+from publisher.schedulers import is_edm
 from publisher.template import GraphSpec, Template
 
 _TEXT_ENCODERS: tuple[ComponentName, ...] = ("text_encoder", "text_encoder_2")
@@ -69,7 +73,34 @@ class References(ABC):
             for name, network in checkpoint.networks.items()
             if name in feeding
         }
-        return key_of(component, repr(probe), networks, tool_versions(), code_hash(*BUILD_CODE))
+        tokenizers = {
+            path: xxhash.xxh3_128_hexdigest(data)
+            for path, data in checkpoint.originals.items()
+            if any(
+                path.startswith(f"{TOKENIZER_OF[name]}/") for name in networks.keys() & TOKENIZER_OF.keys()
+            )
+        }
+        timesteps = self._timesteps if component == "unet" else None
+        inputs = (networks, tokenizers, checkpoint.added_tokens, timesteps, self.spec.scale)
+        return key_of(component, repr(probe), *inputs, tool_versions(), code_hash(*BUILD_CODE))
+
+    @property
+    def _timesteps(self) -> tuple[float, ...]:
+        scheduler = json.loads(self.checkpoint.files.get(SCHEDULER_FILE, b"{}"))
+        return EDM_TIMESTEPS if is_edm(scheduler) else TIMESTEPS
+
+    def free_size(self) -> FreeSize | None:
+        """None unless the component takes pictures of any size."""
+        component = self.spec.component
+        fixed = isinstance(next(iter(self.ports.values())).shape[-1], int)
+        if fixed or NETWORK_OF[component] not in ("unet", "vae"):
+            return None
+        larger = replace(
+            self.probes[0], batch=self.probes[0].batch if self.spec.batch else 1, height=32, width=40
+        )
+        return FreeSize(
+            1 if component == "vae_encoder" else self.spec.scale, lambda: self.inputs(component, larger)
+        )
 
     @abstractmethod
     def case(self, component: ComponentName, probe: Probe) -> Case:
@@ -77,8 +108,8 @@ class References(ABC):
 
     def inputs(self, component: ComponentName, probe: Probe) -> Arrays:
         makers: dict[ComponentName, Callable[[Probe], Arrays]] = {
-            "text_encoder": lambda probe: self._prompts("tokenizer", probe),
-            "text_encoder_2": lambda probe: self._prompts("tokenizer_2", probe),
+            "text_encoder": lambda probe: self._prompts("text_encoder", probe),
+            "text_encoder_2": lambda probe: self._prompts("text_encoder_2", probe),
             "unet": self._denoising_step,
             "vae_encoder": lambda probe: {"sample": self._pictures(probe)},
             "vae_decoder": lambda probe: {"latent_sample": self.latents(probe)},
@@ -86,11 +117,13 @@ class References(ABC):
         }
         return makers[component](probe)
 
-    def _prompts(self, tokenizer: str, probe: Probe) -> Arrays:
-        from publisher.checks.torch_runs import token_ids
+    def _prompts(self, encoder: str, probe: Probe) -> Arrays:
+        from publisher.checks.source_pipeline import source_tokenizer
 
         prompts = [probe.prompts[at % len(probe.prompts)] for at in range(probe.batch)]
-        return {"input_ids": token_ids(self.checkpoint.files, tokenizer, prompts, probe.tokens)}
+        tokenizer = source_tokenizer(self.checkpoint, encoder)
+        ids = tokenizer(prompts, padding="max_length", max_length=probe.tokens, truncation=True).input_ids
+        return {"input_ids": np.array(ids, np.int32)}
 
     def _pictures(self, probe: Probe) -> NDArray[np.float32]:
         return pictures(probe.batch, probe.height * self.spec.scale, probe.width * self.spec.scale)
@@ -128,14 +161,17 @@ class References(ABC):
         return inputs
 
     def _denoising_step(self, probe: Probe) -> Arrays:
-        timestep = _cycled(
-            TIMESTEPS[1:2] if probe.shared_timestep else TIMESTEPS,
-            1 if probe.shared_timestep else probe.batch,
-        )
+        chosen, count = (slice(1, 2), 1) if probe.shared_timestep else (slice(None), probe.batch)
+        timestep = _cycled(self._timesteps[chosen], count)
         sample = noise(probe.batch, _fixed(self.ports["sample"], 1), probe.height, probe.width)
         if vae := self.checkpoint.networks.get("vae"):
-            clean = self.latents(probe) * np.float32(vae.config.get("scaling_factor") or _LATENT_SCALING)
-            angle = (timestep * np.float32(np.pi / 2000))[:, None, None, None]
+            mean, deviation = (
+                np.array(vae.config.get(f"latents_{name}") or usual, np.float32).reshape(-1, 1, 1)
+                for name, usual in (("mean", 0), ("std", 1))
+            )
+            clean = (self.latents(probe) - mean) / deviation
+            clean *= np.float32(vae.config.get("scaling_factor") or _LATENT_SCALING)
+            angle = (_cycled(TIMESTEPS[chosen], count) * np.float32(np.pi / 2000))[:, None, None, None]
             sample = np.cos(angle) * _cycled(clean, sample.shape[1], axis=1) + np.sin(angle) * sample
         return {"sample": sample, "timestep": timestep, **self.conditioning(probe)}
 

@@ -1,23 +1,26 @@
 """Opens a written graph for checking: on its own provider, or on the CPU in the provider's place."""
 
+import platform
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx_ir.passes.common import NameFixPass
 
+from publisher.build_key import tool_versions
 from publisher.checks.emulation import PEAKS, emulate_fp16
 from publisher.checks.probes import Arrays
 from publisher.graph.emitter import dtype_of
 from publisher.graph.expansions import expand
-from publisher.runtime.graphs import Graph, OpenVinoGraph
-from publisher.runtime.sessions import CPU_PROVIDER, import_onnxruntime, open_session
+from publisher.runtime.graphs import Graph, OnnxGraph, OpenVinoGraph
+from publisher.runtime.sessions import CPU_PROVIDER, import_onnxruntime
 from publisher.targets import TARGETS, Target
 
 
-def _load(path: Path, exposed: Collection[str]) -> tuple[ir.Model, bool]:
+def load_graph(path: Path, exposed: Collection[str]) -> tuple[ir.Model, bool]:
     """The graph, with any of `exposed` that lies inside it made an output, and whether there was one."""
     model = ir.load(path)
     inner = [
@@ -35,36 +38,57 @@ def _in_own_types(model: ir.Model, graph: Graph) -> Graph:
     return lambda inputs: graph({name: array.astype(types[name]) for name, array in inputs.items()})
 
 
-def _session(
-    path: Path, changed: ir.Model | None, target: Target, settings: Mapping[str, str], *, optimized: bool
-) -> Graph:
-    """Of the file itself, or of a changed graph over the same external data."""
+def lean_options(*, optimized: bool) -> Any:
+    """For a CPU session that holds its weights once: in the graph's own order, with no packed copies."""
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
     options.enable_mem_pattern = False
-    if target.provider == CPU_PROVIDER:
-        # In the graph's own order and with no packed copies, the weights are in memory once.
-        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
-        options.add_session_config_entry("session.disable_prepacking", "1")
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+    options.add_session_config_entry("session.disable_prepacking", "1")
     if not optimized:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # Emulation makes several copies of each activation, and an arena would keep room for all sizes.
         options.enable_cpu_mem_arena = False
-    source: Path | bytes = path
+    return options
+
+
+def _session(
+    path: Path, changed: ir.Model | None, target: Target, settings: Mapping[str, str], *, optimized: bool
+) -> Graph:
+    """Of the file itself, or of a changed graph over the same external data."""
     if changed is not None:
         NameFixPass()(changed)
-        source = ir.to_proto(changed).SerializeToString()
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", str(path.parent)
-        )
-    session = open_session(source, target, options, settings)
-    names = [output.name for output in session.get_outputs()]
-    return lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))
+    return OnnxGraph(
+        path,
+        target,
+        provider_options=settings,
+        options=lean_options(optimized=optimized) if target.provider == CPU_PROVIDER else None,
+        changed=None if changed is None else ir.to_proto(changed).SerializeToString(),
+    )
+
+
+def runtime_identity(target: Target, native: bool) -> list[object]:
+    """What a graph's results on this machine depend on, besides the graph and our own code."""
+    onnxruntime = import_onnxruntime()
+    processor = np.show_config("dicts").get("SIMD Extensions")
+    identity = [
+        onnxruntime.__version__,
+        onnxruntime.get_available_providers(),
+        platform.machine(),
+        processor,
+        native,
+    ]
+    if native and target.provider != CPU_PROVIDER:
+        hardware = (each.device for each in onnxruntime.get_ep_devices() if each.ep_name == target.provider)
+        identity += [
+            tool_versions(target.package),
+            [(device.vendor_id, device.device_id) for device in hardware],
+        ]
+    return identity
 
 
 def native_graph(path: Path, target: Target, exposed: Collection[str] = (), *, exact: bool = False) -> Graph:
-    model, changed = _load(path, exposed)
+    model, changed = load_graph(path, exposed)
     settings = target.exact_options if exact else {}
     return _in_own_types(model, _session(path, model if changed else None, target, settings, optimized=True))
 
@@ -75,18 +99,18 @@ def converted_graph(path: Path, converted: Path) -> Graph:
 
 
 class EmulatedGraph:
-    """Fused operators expanded and fp16 emulated. `peaks` has each module's largest fp16 value so far."""
+    """Fused operators expanded and fp16 emulated. `peaks` has each module's peak in the last run."""
 
-    def __init__(self, path: Path, exposed: Collection[str] = ()) -> None:
-        model, _ = _load(path, exposed)
+    def __init__(self, path: Path, exposed: Collection[str] = (), *, measuring: bool = True) -> None:
+        model, _ = load_graph(path, exposed)
         expand(model.graph, keep=["LayerNormalization"])
-        self._modules = emulate_fp16(model.graph)
+        self._modules = emulate_fp16(model.graph, measuring=measuring)
         # The optimizer would undo the rounding, and copy every weight.
         self._graph = _in_own_types(model, _session(path, model, TARGETS["cpu"], {}, optimized=False))
         self.peaks: dict[str, float] = {}
 
     def __call__(self, inputs: Mapping[str, NDArray[Any]]) -> Arrays:
-        outputs = self._graph(inputs)
+        outputs, self.peaks = self._graph(inputs), {}
         for module, peak in zip(self._modules, outputs.pop(PEAKS, ()), strict=True):
             self.peaks[module] = max(self.peaks.get(module, 0), float(peak))
         return outputs

@@ -8,10 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from publisher import events
-from publisher.cache import cache_area, write_entry
+from publisher.cache import Staleness, cache_area, write_entry
+from publisher.checkpoint import Checkpoint
 from publisher.checks.probes import Case, Probe
 from publisher.checks.references import References
 from publisher.families import NETWORK_OF, ComponentName
+from publisher.recipe.spec import CheckLevel
+from publisher.template import GraphSpec, Template
 
 
 def _exact_in_fp16(array: NDArray[Any]) -> NDArray[Any]:
@@ -22,8 +25,21 @@ def _exact_in_fp16(array: NDArray[Any]) -> NDArray[Any]:
 
 
 class TorchReferences(References):
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        spec: GraphSpec,
+        template: Template,
+        level: CheckLevel,
+        is_stale: Staleness,
+    ) -> None:
+        super().__init__(checkpoint, spec, template, level)
+        self._is_stale = is_stale
+
     def case(self, component: ComponentName, probe: Probe) -> Case:
         path = cache_area("references") / f"{self.case_key(component, probe)}.npz"
+        if self._is_stale(path.name):
+            path.unlink(missing_ok=True)
         try:
             with np.load(path) as stored:
                 inputs, expected = (

@@ -1,9 +1,7 @@
 """Runs the unmodified torch modules, holding one layer's weights at a time."""
 
-import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,15 +10,20 @@ import torch
 from publisher.architectures import skeleton, stored_parameters
 from publisher.checkpoint import Network, StoredTensor
 from publisher.checks.probes import Arrays
-from publisher.errors import SourceError
 from publisher.families import ComponentName
 
 # Pixels, over the batch, up to which double precision takes no more than seconds.
 _MOST_PIXELS_IN_FP64 = 2**16
+# An encoder whose activations pass this has attention that magnifies rounding.
+# SDXL's reach 400,000, SD1.5's 1,000.
+_MAGNIFYING_PEAK = 10_000
 
 
 def _read(tensor: StoredTensor, dtype: str) -> torch.Tensor:
-    return torch.from_numpy(tensor.read().astype(dtype, copy=False))
+    """Each step of a picture reads every weight again, so this avoids copies, and numpy's slow fp16."""
+    array = (tensor.map or tensor.read)()
+    array = array if array.dtype in (np.float16, np.float32) else array.astype(dtype)
+    return torch.from_numpy(array).to(getattr(torch, dtype))
 
 
 def _assign(layer: Any, *hook_arguments: object, tensors: Mapping[str, StoredTensor], dtype: str) -> None:
@@ -44,7 +47,9 @@ def rereading_weights() -> torch.autograd.graph.saved_tensors_hooks:
 
 
 def _release(layer: Any, *hook_arguments: object) -> None:
-    layer.to_empty(device="meta", recurse=False)
+    """Parameters that take no memory, and still tell a pipeline that the module is on the CPU."""
+    for name, value in list(layer.named_parameters(recurse=False)):
+        setattr(layer, name, torch.nn.Parameter(torch.zeros(()).expand(value.shape), requires_grad=False))
 
 
 def streamed_module(network: Network, dtype: str = "float32") -> Any:
@@ -56,27 +61,10 @@ def streamed_module(network: Network, dtype: str = "float32") -> Any:
         if next(layer.children(), None) is not None:
             _assign(layer, tensors=own, dtype=dtype)
         elif own:
+            _release(layer)
             layer.register_forward_pre_hook(partial(_assign, tensors=own, dtype=dtype))
             layer.register_forward_hook(_release)
     return module
-
-
-def token_ids(
-    files: Mapping[str, bytes], folder: str, prompts: list[str], length: int
-) -> np.ndarray[Any, Any]:
-    """Through the tokenizer that the artifact will carry, which proves that it loads."""
-    from transformers import CLIPTokenizer
-
-    with tempfile.TemporaryDirectory() as copy:
-        for path, data in files.items():
-            if path.startswith(f"{folder}/"):
-                Path(copy, Path(path).name).write_bytes(data)
-        try:
-            tokenizer = CLIPTokenizer.from_pretrained(copy)
-        except Exception as error:  # The tokenizers library raises plain Exceptions.
-            raise SourceError(f"The source's {folder} cannot be loaded: {error}") from error
-    ids = tokenizer(prompts, padding="max_length", max_length=length, truncation=True).input_ids
-    return np.array(ids, np.int32)
 
 
 def _text_encoder(module: Any, input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -131,13 +119,20 @@ def call(component: ComponentName, module: Any, inputs: Arrays) -> dict[str, tor
 
 
 def run_in_torch(component: ComponentName, network: Network, inputs: Arrays) -> Arrays:
-    dtype = "float32"
-    if component == "vae_encoder" and inputs["sample"][:, 0].size <= _MOST_PIXELS_IN_FP64:
-        # SDXL's encoder magnifies rounding: on small pictures torch's own fp32 is up to 7e-5 from the truth.
-        dtype, inputs = "float64", {"sample": inputs["sample"].astype(np.float64)}
-    module = streamed_module(network, dtype)
+    module, peaks = streamed_module(network), [0.0]
+    if component == "vae_encoder":
+        module.encoder.mid_block.register_forward_hook(
+            lambda layer, given, output: peaks.append(float(output.abs().max()))
+        )
     with torch.no_grad():
         outputs = call(component, module, inputs)
+        if max(peaks) > _MAGNIFYING_PEAK and inputs["sample"][:, 0].size <= _MOST_PIXELS_IN_FP64:
+            # On small pictures, torch's own fp32 is then up to 7e-5 from the truth.
+            outputs = call(
+                component,
+                streamed_module(network, "float64"),
+                {"sample": inputs["sample"].astype(np.float64)},
+            )
     return {
         name: (tensor.float() if tensor.is_floating_point() else tensor).numpy()
         for name, tensor in outputs.items()

@@ -13,7 +13,8 @@ from publisher import events
 from publisher.cli.options import json_option
 from publisher.cli.registry_options import from_option
 from publisher.cli.render import echo, print_json, print_table
-from publisher.recipe.vocabulary import SCHEDULERS, parse_size, scheduler_class
+from publisher.recipe.vocabulary import parse_size, scheduler_name, sigmas_name, spacing_name
+from publisher.schedulers import SCHEDULERS, SIGMAS, SPACINGS
 
 if TYPE_CHECKING:
     from publisher.runtime.profiling import Profile
@@ -70,8 +71,11 @@ def _print_profile(profile: "Profile") -> None:
 
 @click.command()
 @click.argument("model", metavar="DIR_OR_REF")
-@click.option("--prompt", required=True, callback=_text, help="What to draw.")
-@click.option("--negative-prompt", callback=_text, help="What to keep out of the picture.")
+@click.option("--prompt", required=True, callback=_text, help="What to draw, at any length.")
+@click.option(
+    "--negative-prompt", callback=_text, help="What to keep out of the picture. Default: the model's."
+)
+@click.option("--weighted", is_flag=True, help="Read (word:1.2), (word), [word] and BREAK in both prompts.")
 @click.option(
     "-o",
     "--output",
@@ -84,7 +88,12 @@ def _print_profile(profile: "Profile") -> None:
 @click.option(
     "--size", type=parse_size, metavar="WxH", help="Multiples of 8. Default: the image's or the model's."
 )
-@click.option("--steps", type=click.IntRange(1, 999), metavar="N", help="Denoising steps. Default: 50.")
+@click.option(
+    "--steps",
+    type=click.IntRange(1, 999),
+    metavar="N",
+    help="Denoising steps. Default: the model's, or else 50.",
+)
 @click.option(
     "--seed",
     type=click.IntRange(0, 2**63 - 1),
@@ -96,14 +105,26 @@ def _print_profile(profile: "Profile") -> None:
     type=click.FloatRange(min=0),
     callback=_finite,
     metavar="SCALE",
-    help="How closely to follow the prompt. Default: 7.5, or 5 for SDXL. Turbo models want 0.",
+    help="How closely to follow the prompt. Default: the model's, or else 7.5, and 5 for SDXL.",
 )
 @click.option(
     "--scheduler",
-    type=scheduler_class,
+    type=scheduler_name,
     metavar="NAME",
     shell_complete=lambda context, option, start: [name for name in SCHEDULERS if name.startswith(start)],
-    help=f"One of {', '.join(SCHEDULERS)}. Default: the model's.",
+    help=f"One of {', '.join(SCHEDULERS)}, or a name such as 'DPM++ 2M Karras'. Default: the model's.",
+)
+@click.option(
+    "--spacing",
+    type=spacing_name,
+    metavar="NAME",
+    help=f"Which timesteps the steps fall on: {', '.join(SPACINGS)}. Default: the model's.",
+)
+@click.option(
+    "--sigmas",
+    type=sigmas_name,
+    metavar="NAME",
+    help=f"How the noise levels of the steps are spread: {', '.join(SIGMAS)}. Default: the model's.",
 )
 @click.option(
     "--batch",
@@ -172,6 +193,8 @@ def command(model: str, output: Path, profiled: bool, as_json: bool, **options: 
     assert base is not None
 
     from publisher.runtime.drawing import Request
+    from publisher.runtime.generation import REFINE_FROM, generate
+    from publisher.runtime.pipelines import Choices
     from publisher.runtime.profiling import Profile
 
     first = secrets.randbelow(2**32) if options["seed"] is None else options["seed"]
@@ -185,12 +208,12 @@ def command(model: str, output: Path, profiled: bool, as_json: bool, **options: 
         },
     )
     profile = Profile([], []) if profiled else None
-    pictures = generator.generate(
+    pictures = generate(
         base,
         request,
-        scheduler=options["scheduler"],
+        Choices(**{name: options[name] for name in ("scheduler", "spacing", "sigmas", "weighted")}),
         refiner=refiner,
-        refine_from=options["refine_from"] or generator.REFINE_FROM,
+        refine_from=options["refine_from"] or REFINE_FROM,
         profile=profile,
     )
     saved = []

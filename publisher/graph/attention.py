@@ -64,9 +64,7 @@ def attend(
     head = padded = to_query.out_features // heads
     dtype = FP32 if upcast or tracer.keeps_fp32(*projections) else tracer.dtype
     if upcast and tracer.dtype == FP16:
-        tracer.safeguards.add(
-            "Attention is computed in fp32 (`upcast_attention`), as its scores can pass the end of fp16."
-        )
+        tracer.safeguards.add("Attention is computed in fp32, as its scores can pass the end of fp16.")
     attributes: dict[str, float] = {"num_heads": heads}
     while dtype == FP16 and padded in tracer.target.faulty_heads:
         padded += 8

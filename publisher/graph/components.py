@@ -12,9 +12,6 @@ from publisher.graph.rescaling import shrink_residual_stream, widen_encoder_atte
 from publisher.graph.traced import Traced
 from publisher.graph.tracer import Tracer
 
-# What the pipelines of these families never pass to a UNet.
-_FOREIGN_CONDITIONING = ("class_embed_type", "num_class_embeds", "encoder_hid_dim_type")
-
 
 def _io_dtype(tracer: Tracer) -> ir.DataType:
     return FP16 if tracer.spec.io_precision == "fp16" else FP32
@@ -60,14 +57,6 @@ def text_encoder(tracer: Tracer, module: Any) -> None:
 
 def unet(tracer: Tracer, module: Any) -> None:
     config = module.config
-    for key in _FOREIGN_CONDITIONING:
-        if config[key] is not None:
-            raise tracer.unsupported(
-                f"`{key}: {config[key]}` (an input that no Stable Diffusion pipeline gives)"
-            )
-    if config.addition_embed_type not in (None, "text_time"):
-        raise tracer.unsupported(f"`addition_embed_type: {config.addition_embed_type}`")
-
     # Guidance runs each image twice, unless it is distilled into the model.
     batch = _batch(tracer, 1 if config.time_cond_proj_dim else 2)
     sides = _sides(tracer, "", tracer.spec.scale)

@@ -18,6 +18,8 @@ FP32 = ir.DataType.FLOAT
 FP16 = ir.DataType.FLOAT16
 INT64 = ir.DataType.INT64
 MICROSOFT = "com.microsoft"
+# The key under which an fp16 constant keeps its fp32 bytes.
+UNROUNDED = "unrounded"
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,12 @@ def port_of(value: ir.Value) -> Port:
 
 def weight_of(value: ir.Value | None) -> Weight | None:
     return None if value is None else value.meta.get("weight")
+
+
+def unrounded_constants(graph: ir.Graph) -> dict[str, bytes]:
+    return {
+        name: value.meta[UNROUNDED] for name, value in graph.initializers.items() if UNROUNDED in value.meta
+    }
 
 
 def bias_after(product: ir.Node) -> ir.Node | None:
@@ -178,7 +186,10 @@ class Emitter:
         return self.constant(np.array(values, np.int64))
 
     def scalar(self, number: float, like: ir.Value) -> ir.Value:
-        return self.constant(np.array(number, dtype_of(like).numpy()))
+        value = self.constant(np.array(number, dtype_of(like).numpy()))
+        if value.dtype == FP16:
+            value.meta[UNROUNDED] = np.float32(number).tobytes()
+        return value
 
     def weight(self, weight: Weight, dtype: ir.DataType) -> ir.Value:
         """A placeholder for an initializer that the checkpoint will fill."""

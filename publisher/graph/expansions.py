@@ -14,6 +14,8 @@ from publisher.graph.emitter import FP32, Dim, Emitter, dtype_of, operator_of, r
 
 # Low enough for softmax to give 0, and far from fp16's end.
 MASKED = -10_000.0
+# Transposing a larger kernel takes longer than convolving with it, and would be most of a UNet's check.
+_LARGEST_TRANSPOSED_KERNEL = 3 * 10**6
 
 Values = Sequence[ir.Value | None]
 
@@ -117,7 +119,27 @@ def skip_group_norm(
     return [*group_norm(emit, total, gamma, beta, **attributes), total]
 
 
+def _conv_over_rows(
+    emit: Emitter, x: ir.Value, kernel: ir.Value, *bias: ir.Value, strides: Sequence[int], pads: Sequence[int]
+) -> ir.Value:
+    """A row of pixels is one long row of numbers, along which the kernel moves a pixel at a time."""
+    channels = sizes_of(kernel)[-1]
+    x, kernel = (
+        emit.op("Unsqueeze", emit.op("Reshape", each, emit.ints(0, 0, -1)), emit.ints(1))
+        for each in (x, kernel)
+    )
+    top, left, bottom, right = pads
+    pads = [top, left * channels, bottom, right * channels]  # type: ignore[list-item]
+    return emit.op("Conv", x, kernel, *bias, strides=[strides[0], strides[1] * channels], pads=pads)
+
+
 def nhwc_conv(emit: Emitter, x: ir.Value, kernel: ir.Value, *bias: ir.Value, **attributes: Any) -> Values:
+    is_plain = attributes.keys() == {"kernel_shape", "strides", "pads"}
+    if is_plain and kernel.shape and math.prod(kernel.shape.numpy()) > _LARGEST_TRANSPOSED_KERNEL:
+        result = _conv_over_rows(
+            emit, x, kernel, *bias, strides=attributes["strides"], pads=attributes["pads"]
+        )
+        return [emit.op("Transpose", result, perm=[0, 2, 3, 1])]
     x, kernel = (emit.op("Transpose", operand, perm=[0, 3, 1, 2]) for operand in (x, kernel))
     return [emit.op("Transpose", emit.op("Conv", x, kernel, *bias, **attributes), perm=[0, 2, 3, 1])]
 

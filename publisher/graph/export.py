@@ -6,10 +6,10 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
 
-from publisher.architectures import full_config, skeleton
+from publisher.architectures import full_config, skeleton, stored_parameters
 from publisher.graph.attention import ATTENTION_LAYERS
 from publisher.graph.components import COMPONENTS
-from publisher.graph.emitter import MICROSOFT, port_of, scope_of, weight_of
+from publisher.graph.emitter import MICROSOFT, port_of, scope_of, unrounded_constants, weight_of
 from publisher.graph.expansions import expand, features_of
 from publisher.graph.fusions import fuse_residual_sums, fuse_silu_into_group_norm
 from publisher.graph.layers import LAYERS
@@ -76,5 +76,7 @@ def export(spec: GraphSpec) -> Template:
         minimum_onnxruntime=tracer.target.minimum_onnxruntime(
             spec.opset, set().union(*map(features_of, fused))
         ),
+        parameters=tuple(stored_parameters(module)),
+        unrounded_constants=unrounded_constants(graph),
         safeguards=tuple(sorted(tracer.safeguards)),
     )

@@ -19,7 +19,8 @@ from pydantic import (
 )
 
 from publisher.families import FAMILIES, NETWORK_OF
-from publisher.recipe import names, vocabulary
+from publisher.recipe import names, spec, vocabulary
+from publisher.schedulers import CLASSES, SCHEDULERS, SIGMA_FLAGS, SIGMAS, SPACINGS
 from publisher.targets import TARGETS
 
 BOTH_VAE_HALVES = "vae"
@@ -106,8 +107,21 @@ def _sha256(given: str) -> str:
     return digest
 
 
-def local_path(given: str, folder: Path) -> Path:
-    """A path as written in a file of `folder`, on this system or on Windows."""
+def _token(given: str) -> str:
+    if problem := names.token_problem(given):
+        raise ValueError(f"not a usable token: {problem}.")
+    return given
+
+
+def _named_path(path: Path) -> Path:
+    """The absolute path.
+
+    A link to a file stays a link, since its name and its neighbours describe the file.
+    """
+    return path.parent.resolve() / path.name if os.path.isfile(path) else path.resolve()  # noqa: PTH113
+
+
+def _written_path(given: str, folder: Path) -> Path:
     if "://" in given:
         raise ValueError("must be a local path, not a link.")
     if not given.isprintable() and re.search(r"[\x00-\x1f]", given):
@@ -115,13 +129,18 @@ def local_path(given: str, folder: Path) -> Path:
             "holds a control character. Put a Windows path in single quotes, or write it with '/'."
         )
     # Unlike Path.expanduser, this leaves the name of an unknown user as it is.
-    return (folder / os.path.expanduser(given.replace("\\", "/"))).resolve()  # noqa: PTH111
+    return folder / os.path.expanduser(given.replace("\\", "/"))  # noqa: PTH111
+
+
+def local_path(given: str, folder: Path) -> Path:
+    """A path as written in a file of `folder`, on this system or on Windows."""
+    return _written_path(given, folder).resolve()
 
 
 def _existing(kind: str, exists: Callable[[Path], bool]) -> AfterValidator:
     def check(given: str, info: ValidationInfo) -> Path:
         assert isinstance(info.context, Path)
-        path = local_path(given, info.context)
+        path = _named_path(_written_path(given, info.context))
         if not exists(path):
             raise ValueError(f"there is no {kind} at {path}. Relative paths start at this file's folder.")
         return path
@@ -167,21 +186,26 @@ Size = Annotated[
     *_read_by(vocabulary.parse_size, {"type": ["string", "integer"], "pattern": vocabulary.SIZE_PATTERN}),
 ]
 TargetName = Annotated[str, *_read_by(_target, {"enum": list(TARGETS)})]
-Scheduler = Annotated[
-    str,
-    *_read_by(
-        vocabulary.scheduler_class, {"enum": [*vocabulary.SCHEDULERS, *vocabulary.SCHEDULERS.values()]}
+_SCHEDULER_NAMES = [
+    *SCHEDULERS,
+    *(
+        f"{name}-{sigmas}"
+        for name, each in SCHEDULERS.items()
+        if CLASSES[each.class_name].sigmas
+        for sigmas in SIGMA_FLAGS
     ),
+    *CLASSES,
 ]
+Scheduler = Annotated[str, *_read_by(vocabulary.scheduler_name, {"enum": _SCHEDULER_NAMES})]
+Spacing = Annotated[str, *_read_by(vocabulary.spacing_name, {"enum": list(SPACINGS)})]
+Sigmas = Annotated[str, *_read_by(vocabulary.sigmas_name, {"enum": list(SIGMAS)})]
 License = Annotated[str, *one_of(vocabulary.LICENSES)]
 FamilyName = Annotated[str, *one_of(FAMILIES, {"sdxl": "sdxl-base", "sd15-inpainting": "sd15-inpaint"})]
 Precision = Annotated[str, *one_of(("fp32", "fp16", "int8"), vocabulary.PRECISION_SPELLINGS)]
 Component = Annotated[str, *one_of(_COMPONENTS)]
 Format = Annotated[str, *one_of(("onnx", "openvino"), {"ir": "openvino", "openvino-ir": "openvino"})]
-PredictionType = Annotated[
-    str,
-    *one_of(("epsilon", "v_prediction"), {"eps": "epsilon", "v": "v_prediction", "v-pred": "v_prediction"}),
-]
+PredictionType = Annotated[str, *one_of(spec.PREDICTION_TYPES, vocabulary.PREDICTION_SPELLINGS)]
+Token = Annotated[Word, AfterValidator(_token), _TEXT_OR_NUMBER]
 
 
 def graphs_of(component: str) -> tuple[str, ...]:

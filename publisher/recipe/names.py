@@ -53,3 +53,10 @@ def choices_hint(given: str, choices: Iterable[str], most: int = 24) -> str:
     near = difflib.get_close_matches(given[:MAX_LENGTH].lower(), valid, n=1)
     listed = ", ".join(valid[:most]) + (f" and {len(valid) - most} more" if len(valid) > most else "")
     return (f"Did you mean {near[0]}? " if near else "") + f"Choose from: {listed}."
+
+
+def token_problem(token: str) -> str | None:
+    """Why this cannot be the word that stands for an embedding in a prompt, or None."""
+    if not 0 < len(token) <= 100 or not token.isprintable() or token != " ".join(token.split()):
+        return "it must be printable text of up to 100 characters, with single spaces inside only"
+    return None

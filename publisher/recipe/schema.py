@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from publisher import schedulers
 from publisher.recipe import fields, spec
 from publisher.recipe.document import Place
 from publisher.recipe.fields import Several, graphs_of
@@ -59,7 +60,9 @@ class Source(Location):
     ema: bool = False
     """Use a single file's EMA weights."""
     prediction_type: fields.PredictionType | None = None
-    """What the UNet was trained to predict."""
+    """What the UNet was trained to predict. It overrules a file's metadata."""
+    zero_terminal_snr: bool | None = None
+    """Whether the UNet was trained with zero terminal SNR. It overrules a file's metadata."""
 
 
 class Lora(Location):
@@ -67,10 +70,33 @@ class Lora(Location):
     """The LoRA's strength."""
 
 
+class Embedding(Location):
+    token: fields.Token | None = None
+    """The word that stands for it in a prompt. Default: the one in the file, or else the file's name."""
+
+
+class Sampling(Written):
+    """What `generate`, `load_pipeline`, the samples and the card's snippets use unless told otherwise."""
+
+    steps: int | None = Field(None, ge=1, le=500)
+    """Denoising steps."""
+    guidance: float | None = Field(None, allow_inf_nan=False, ge=0, le=100)
+    """The guidance scale. 0 and 1 turn guidance off."""
+    negative_prompt: Prompt | None = None
+    """What to keep out of the picture."""
+    size: fields.Size | None = None
+    """The picture's WIDTHxHEIGHT, where the variant fixes none."""
+    spacing: fields.Spacing | None = None
+    """Which timesteps the steps fall on. Models that take a few steps need `trailing`."""
+    sigmas: fields.Sigmas | None = None
+    """How the noise levels of the steps are spread."""
+
+
 class Sample(Written):
     prompt: Prompt = ""
     seed: int = Field(0, ge=0, lt=2**63)
-    steps: int = Field(20, ge=1, le=500)
+    steps: int | None = Field(None, ge=1, le=500)
+    """Default: the model's own, or else 20."""
     size: fields.Size | None = None
     """Default: the model's own. A variant's fixed size wins."""
     image: fields.ExistingFile | None = None
@@ -102,14 +128,19 @@ class WrittenRecipe(Written):
     """The Hub's id for the licence of the weights."""
     source: Source
     """A diffusers folder or repository, a single checkpoint file, or an ONNX pipeline."""
+    unet: Location | None = None
+    """A UNet to use in place of the source's."""
     vae: Location | None = None
     """A VAE to use in place of the source's."""
     loras: Several[Lora] = Field([], max_length=100)
     """LoRAs to merge into the weights, in order."""
+    embeddings: Several[Embedding] = Field([], max_length=1000)
+    """Textual inversions to build into the tokenizers and text encoders."""
     clip_skip: int | None = Field(None, ge=1, le=12)
     """1 is the text encoder's last layer and 2 the one before, as in AUTOMATIC1111."""
     scheduler: fields.Scheduler | None = None
     """The scheduler that the artifact names. Default: the source's."""
+    sampling: Sampling | None = None
     components: Several[fields.Component] | None = Field(None, min_length=1)
     """Build only these; `vae` means both halves. Default: all that the source has."""
     safety_checker: bool = True
@@ -152,6 +183,8 @@ class WrittenRecipe(Written):
                 yield ("variants", tag), "this name is kept for the alias. Name the variant for what it is."
         if not self.safety_checker and "safety_checker" in (self.components or ()):
             yield ("safety_checker",), "is false, yet `components` lists it."
+        if self.scheduler:
+            yield from _unfit_sampling(self.scheduler, spec.Sampling(**dict(self.sampling or ())))
 
     def resolve(self) -> spec.Recipe:
         values = {
@@ -163,6 +196,15 @@ class WrittenRecipe(Written):
         if self.components:
             values["components"] = sorted({graph for name in self.components for graph in graphs_of(name)})
         return spec.Recipe(**values, variants={tag: variant for _, tag, variant in self._variants()})
+
+
+def _unfit_sampling(scheduler: str, sampling: spec.Sampling) -> Iterator[Finding]:
+    """What the scheduler can do for no model is known before any download."""
+    try:
+        start = {"_class_name": "DDIMScheduler"}
+        schedulers.changed(start, scheduler, spacing=sampling.spacing, sigmas=sampling.sigmas)
+    except schedulers.SchedulerError as error:
+        yield ("scheduler",), str(error)
 
 
 def _plain(value: Any) -> Any:

@@ -1,14 +1,17 @@
 """A recipe once resolved: defaults filled in, the matrix expanded, paths absolute, every value checked."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from publisher.families import ComponentName
+from publisher.schedulers import CONSISTENCY_CLASSES
 
 Precision = Literal["fp32", "fp16", "int8"]
 CheckLevel = Literal["none", "quick", "full"]
+PredictionType = Literal["epsilon", "v_prediction", "sample"]
+PREDICTION_TYPES: tuple[PredictionType, ...] = get_args(PredictionType)
 
 
 class Resolved(BaseModel):
@@ -30,11 +33,46 @@ class Source(Location):
     family: str | None = None
     config: Path | None = None
     ema: bool = False
-    prediction_type: Literal["epsilon", "v_prediction"] | None = None
+    prediction_type: PredictionType | None = None
+    zero_terminal_snr: bool | None = None
 
 
 class Lora(Location):
     scale: float = 1.0
+
+
+class Embedding(Location):
+    token: str | None = None
+
+
+class Sampling(BaseModel):
+    """How a model is meant to be sampled. What is None is left to the scheduler or the pipeline."""
+
+    model_config = ConfigDict(frozen=True)
+
+    steps: int | None = None
+    guidance: float | None = None
+    negative_prompt: str | None = None
+    size: tuple[int, int] | None = None
+    spacing: str | None = None
+    sigmas: str | None = None
+
+    def given(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)
+
+    def over(self, defaults: "Sampling") -> "Sampling":
+        """These settings, with `defaults` for those that are None."""
+        return defaults.model_copy(update=self.given())
+
+
+def few_step_sampling(scheduler_class: str, *, guidance_is_input: bool) -> Sampling:
+    """What a scheduler for distilled models implies.
+
+    Their guidance is learnt, or else an input of the UNet.
+    """
+    if scheduler_class not in CONSISTENCY_CLASSES:
+        return Sampling()
+    return Sampling(steps=4, guidance=None if guidance_is_input else 1)
 
 
 class Variant(Resolved):
@@ -61,11 +99,14 @@ class Variant(Resolved):
 
 
 class Sample(Resolved):
-    """`image` is never serialized, so that no manifest holds a path; `image_sha256` stands for it."""
+    """`image` is never serialized, so that no manifest holds a path; `image_sha256` stands for it.
+
+    `steps` is None for the model's own number.
+    """
 
     prompt: str = ""
     seed: int = 0
-    steps: int = 20
+    steps: int | None = None
     size: tuple[int, int] | None = None
     image: Path | None = Field(None, exclude=True)
     image_sha256: str | None = None
@@ -85,10 +126,13 @@ class Recipe(Resolved):
     name: str
     license: str
     source: Source
+    unet: Location | None = None
     vae: Location | None = None
     loras: tuple[Lora, ...] = ()
+    embeddings: tuple[Embedding, ...] = ()
     clip_skip: int | None = None
     scheduler: str | None = None
+    sampling: Sampling = Sampling()
     components: tuple[ComponentName, ...] | None = None
     safety_checker: bool = True
     shard_size: int = 20 * 10**9

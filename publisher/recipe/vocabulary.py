@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 
 from publisher.recipe.names import choices_hint
+from publisher.schedulers import SCHEDULERS, SIGMA_FLAGS, SIGMAS, SPACINGS
 
 PRECISION_SPELLINGS = {
     "float32": "fp32",
@@ -16,30 +17,22 @@ PRECISION_SPELLINGS = {
     "i8": "int8",
 }
 
-# Short names for the diffusers schedulers that need nothing beyond diffusers and torch.
-SCHEDULERS = {
-    "ddim": "DDIMScheduler",
-    "ddpm": "DDPMScheduler",
-    "deis": "DEISMultistepScheduler",
-    "dpm++": "DPMSolverMultistepScheduler",
-    "dpm++-single": "DPMSolverSinglestepScheduler",
-    "dpm2": "KDPM2DiscreteScheduler",
-    "dpm2-a": "KDPM2AncestralDiscreteScheduler",
-    "euler": "EulerDiscreteScheduler",
-    "euler-a": "EulerAncestralDiscreteScheduler",
-    "heun": "HeunDiscreteScheduler",
-    "lcm": "LCMScheduler",
-    "pndm": "PNDMScheduler",
-    "tcd": "TCDScheduler",
-    "unipc": "UniPCMultistepScheduler",
-}
+PREDICTION_SPELLINGS = {"eps": "epsilon", "v": "v_prediction", "v-pred": "v_prediction", "x0": "sample"}
+
+# diffusers' classes, and the names in AUTOMATIC1111 and ComfyUI.
 SCHEDULER_SPELLINGS = {
-    **{class_name: name for name, class_name in SCHEDULERS.items()},
+    **{each.class_name: name for name, each in reversed(SCHEDULERS.items())},
+    **{each.edm_class: name for name, each in reversed(SCHEDULERS.items()) if each.edm_class},
+    **{name.replace("++", "pp"): name for name in SCHEDULERS},
+    "DPMSolverSDEScheduler": "dpm++-sde",
     "dpm++ 2m": "dpm++",
     "dpmpp_2m": "dpm++",
+    "dpm++ 2s": "dpm++-single",
+    "dpm_2_ancestral": "dpm2-a",
     "euler_ancestral": "euler-a",
     "plms": "pndm",
 }
+_SIGMAS_ENDING = re.compile(rf"(.+?)[\s._-]+({'|'.join(SIGMA_FLAGS)})\s*", re.IGNORECASE)
 
 # Licence ids that the Hub accepts in a card, the usual ones for image models first.
 LICENSES = (
@@ -72,8 +65,19 @@ def choose(given: object, choices: Iterable[str], spellings: Mapping[str, str] |
     return meant
 
 
-def scheduler_class(given: object) -> str:
-    return SCHEDULERS[choose(given, SCHEDULERS, SCHEDULER_SPELLINGS)]
+def scheduler_name(given: object) -> str:
+    """The short name, with its sigmas if it names any: `DPM++ 2M Karras` is `dpm++-karras`."""
+    ending = _SIGMAS_ENDING.fullmatch(given[:100]) if isinstance(given, str) else None
+    name = choose(ending[1] if ending else given, SCHEDULERS, SCHEDULER_SPELLINGS)
+    return f"{name}-{ending[2].lower()}" if ending else name
+
+
+def spacing_name(given: object) -> str:
+    return choose(given, SPACINGS, {"sgm_uniform": "trailing"})
+
+
+def sigmas_name(given: object) -> str:
+    return choose(given, SIGMAS)
 
 
 def parse_size(given: object) -> tuple[int, int]:

@@ -10,6 +10,9 @@ from PIL import Image
 
 from publisher import events
 from publisher.errors import PublisherError
+from publisher.recipe.spec import Sampling
+from publisher.runtime.pipelines import own_arguments
+from publisher.runtime.scheduling import trial_run
 
 # A photograph with more than this many times the model's own area is scaled down to that area.
 _LARGEST_AREA = 4
@@ -17,7 +20,10 @@ _LARGEST_AREA = 4
 
 @dataclass(frozen=True)
 class Request:
-    """One picture for each seed. What is None takes the pipeline's default."""
+    """One picture for each seed.
+
+    What is None takes the model's own setting, or else the pipeline's default.
+    """
 
     prompt: str
     seeds: tuple[int, ...]
@@ -34,6 +40,8 @@ class Request:
 
 
 def native_size(pipeline: Any) -> tuple[int, int]:
+    if size := getattr(pipeline, "sampling", Sampling()).size:
+        return size
     latent = pipeline.unet.config.sample_size or 64
     height, width = (latent, latent) if isinstance(latent, int) else latent
     return width * pipeline.vae_scale_factor, height * pipeline.vae_scale_factor
@@ -52,7 +60,7 @@ def size_for(image: Image.Image, native: tuple[int, int]) -> tuple[int, int]:
 
 
 def arguments_for(pipeline: Any, request: Request) -> dict[str, Any]:
-    """The call that the request stands for, with the pipeline's defaults spelled out."""
+    """The call that the request stands for, with every default spelled out."""
     parameters = inspect.signature(pipeline.__call__).parameters
     size = request.size
     if size is None:
@@ -70,6 +78,7 @@ def arguments_for(pipeline: Any, request: Request) -> dict[str, Any]:
         "image": request.image and request.image.resize(size, Image.Resampling.LANCZOS),
         "mask_image": request.mask,
     }
+    given |= own_arguments(pipeline, given)
     arguments = {
         name: parameters[name].default if value is None else value
         for name, value in given.items()
@@ -77,6 +86,7 @@ def arguments_for(pipeline: Any, request: Request) -> dict[str, Any]:
     }
     if arguments["num_inference_steps"] * arguments.get("strength", 1) < 1:
         raise PublisherError("The strength leaves no step to run. Raise --strength or --steps.")
+    trial_run(pipeline.scheduler, arguments["num_inference_steps"])
     if request.mask:
         # Inpainting pairs generators with images, and with one image would use the first for all.
         arguments |= {name: [arguments[name]] * len(request.seeds) for name in ("image", "mask_image")}

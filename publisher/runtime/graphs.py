@@ -23,7 +23,10 @@ _NO_CAPTURE = -1
 
 
 class OnnxGraph:
-    """A session that takes and returns host memory. `profile` is the prefix of a trace file to write."""
+    """A session that takes and returns host memory. `profile` is the prefix of a trace file to write.
+
+    `changed` is a serialized graph to run in place of the file's, over the same external data.
+    """
 
     def __init__(
         self,
@@ -32,15 +35,21 @@ class OnnxGraph:
         *,
         profile: Path | None = None,
         provider_options: Mapping[str, str] | None = None,
+        options: Any = None,
+        changed: bytes | None = None,
     ) -> None:
-        options = import_onnxruntime(target.package).SessionOptions()
+        options = options or import_onnxruntime(target.package).SessionOptions()
+        if changed:
+            options.add_session_config_entry(
+                "session.model_external_initializers_file_folder_path", str(model.parent)
+            )
         # Failures come back as exceptions, which onnxruntime would log as well.
         options.log_severity_level = 4
         if profile:
             options.enable_profiling = True
             options.profile_file_prefix = str(profile)
         self.model = model
-        self.session = open_session(model, target, options, provider_options)
+        self.session = open_session(changed or model, target, options, provider_options)
         self.output_names = [output.name for output in self.session.get_outputs()]
         # DirectML allows one run at a time, and bound buffers are shared between calls.
         self._lock = threading.Lock()
@@ -138,9 +147,14 @@ def import_openvino() -> Any:
 
 
 class OpenVinoGraph:
-    """OpenVINO IR on `device`; by default on the GPU if OpenVINO sees one, else on the CPU."""
+    """OpenVINO IR on `device`; by default on the GPU if OpenVINO sees one, else on the CPU.
 
-    def __init__(self, model: Path, *, device: str | None = None, profile: bool = False) -> None:
+    `changed` is an `openvino.Model` to run in place of the file's.
+    """
+
+    def __init__(
+        self, model: Path, *, device: str | None = None, profile: bool = False, changed: Any = None
+    ) -> None:
         core = import_openvino().Core()
         self.model = model
         self.device = device or next((name for name in core.available_devices if "GPU" in name), "CPU")
@@ -149,7 +163,7 @@ class OpenVinoGraph:
             # Left alone, recent CPUs compute in bf16, which changes the picture.
             config["INFERENCE_PRECISION_HINT"] = "f32"
         try:
-            compiled = core.compile_model(str(model), self.device, config)
+            compiled = core.compile_model(str(model) if changed is None else changed, self.device, config)
         except RuntimeError as error:
             raise ProviderError(f"OpenVINO cannot load {model} on {self.device}: {error}") from error
         self.request = compiled.create_infer_request()

@@ -1,11 +1,13 @@
 """An artifact's folder, and the provider that is to run it."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from publisher import events
-from publisher.artifact.manifest import Manifest
+from publisher.artifact.manifest import Manifest, Port
+from publisher.runtime import masking
 from publisher.runtime.components import Component
 from publisher.runtime.graphs import Graph, OpenVinoGraph, import_openvino, open_onnx_graph
 from publisher.runtime.sessions import obstacle
@@ -46,22 +48,43 @@ class Model:
             return f"There is no target {self.device}. Choose from: {', '.join(TARGETS)}."
         return obstacle(TARGETS[self._target])
 
-    def components(self, traces: Path | None = None) -> dict[str, Component]:
-        """Each opens its graph on first use. With `traces`, a folder, the graphs time their operators."""
-        return {
+    def components(self, traces: Path | None = None, *, one_at_a_time: bool = False) -> dict[str, Component]:
+        """Each opens its graph on first use. With `traces`, a folder, the graphs time their operators.
+
+        `one_at_a_time` frees the other graphs whenever one is opened, which suits a single call of a
+        pipeline.
+        """
+
+        def open_graph(name: str) -> Graph:
+            for other in components.values() if one_at_a_time else ():
+                other.close()
+            with events.step(f"Loading {name}"):
+                return self.open_graph(name, traces)
+
+        components = {
             name: Component(
-                name,
-                self.manifest.components[name].inputs,
-                functools.partial(self._open, name, traces),
-                self.manifest.variant.size,
+                name, self.inputs_of(name), functools.partial(open_graph, name), self.manifest.variant.size
             )
             for name in self.held
         }
+        return components
 
-    def _open(self, name: str, traces: Path | None) -> Graph:
-        with events.step(f"Loading {name}"):
-            model = self.folder / name / self.manifest.variant.graph_file
-            if self.is_ir:
-                return OpenVinoGraph(model, device=self.device and self.device.upper(), profile=bool(traces))
-            profile = traces / name if traces else None
-            return open_onnx_graph(model, TARGETS[self._target], profile=profile)
+    def inputs_of(self, name: str) -> Sequence[Port]:
+        return self.manifest.components[name].inputs
+
+    def graph_file(self, name: str) -> Path:
+        return self.folder / name / self.manifest.variant.graph_file
+
+    def open_graph(self, name: str, traces: Path | None) -> Graph:
+        if self.is_ir:
+            return OpenVinoGraph(
+                self.graph_file(name), device=self.device and self.device.upper(), profile=bool(traces)
+            )
+        profile = traces / name if traces else None
+        return open_onnx_graph(self.graph_file(name), TARGETS[self._target], profile=profile)
+
+    def with_attention_mask(self, name: str) -> Component:
+        """A text encoder that also takes `masking.BIAS`."""
+        inputs = (*self.inputs_of(name), Port(name=masking.BIAS, dtype="float32", shape=(1, "length")))
+        opener = masking.masked_openvino_graph if self.is_ir else masking.masked_onnx_graph
+        return Component(name, inputs, lambda: opener(self.graph_file(name)))

@@ -20,6 +20,10 @@ from transformers.models.clip.modeling_clip import CLIPTextModelOutput
 
 from publisher.errors import PublisherError
 from publisher.runtime.components import Component
+from publisher.runtime.masking import BIAS
+
+# Low enough for softmax to give 0, and far from the end of fp16.
+_MASKED = -10_000.0
 
 
 def _with_defaults(model_class: Any, config: dict[str, Any]) -> Any:
@@ -73,12 +77,33 @@ class GraphModule(torch.nn.Module):
 
 
 class TextEncoder(GraphModule):
-    def __init__(self, config: dict[str, Any], graph: Component) -> None:
-        super().__init__(SimpleNamespace(**config), encoder=graph)
+    """`masked` is the same encoder with an input for an attention mask."""
 
-    def forward(self, input_ids: torch.Tensor, output_hidden_states: bool = False, **others: Any) -> Any:
+    def __init__(self, config: dict[str, Any], graph: Component, masked: Component) -> None:
+        super().__init__(SimpleNamespace(**config), encoder=graph, masked=masked)
+
+    def _outputs(
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None
+    ) -> dict[str, torch.Tensor]:
+        if attention_mask is None or attention_mask.all():
+            return _run(self.graph("encoder"), input_ids=input_ids)
+        biases = torch.where(attention_mask.bool(), 0.0, _MASKED)
+        rows = [
+            _run(self.graph("masked"), **{"input_ids": ids[None], BIAS: bias[None]})
+            for ids, bias in zip(input_ids, biases, strict=True)
+        ]
+        return {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
+
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor | None = None,
+        output_hidden_states: bool = False,
+        return_dict: bool = True,
+        **others: Any,
+    ) -> Any:
         _refuse("text encoder", others)
-        outputs = _run(self.graph("encoder"), input_ids=input_ids)
+        outputs = self._outputs(input_ids, attention_mask)
         layers = sum(name.startswith("hidden_states.") for name in outputs)
         if output_hidden_states and not layers:
             raise PublisherError(
@@ -89,8 +114,10 @@ class TextEncoder(GraphModule):
             "hidden_states": tuple(outputs[f"hidden_states.{layer}"] for layer in range(layers)) or None,
         }
         if "text_embeds" in outputs:
-            return CLIPTextModelOutput(text_embeds=outputs["text_embeds"], **states)
-        return BaseModelOutputWithPooling(pooler_output=outputs.get("pooler_output"), **states)
+            result = CLIPTextModelOutput(text_embeds=outputs["text_embeds"], **states)
+        else:
+            result = BaseModelOutputWithPooling(pooler_output=outputs.get("pooler_output"), **states)
+        return result if return_dict else result.to_tuple()
 
 
 class Unet(GraphModule):
@@ -99,6 +126,9 @@ class Unet(GraphModule):
         # SDXL's pipelines read this width to check their conditioning.
         width = self.config.projection_class_embeddings_input_dim
         self.add_embedding = SimpleNamespace(linear_1=SimpleNamespace(in_features=width))
+        lengths = (port.shape[1] for port in graph.inputs if port.name == "encoder_hidden_states")
+        # None where the graph takes prompts of any length.
+        self.prompt_length = next((length for length in lengths if isinstance(length, int)), None)
 
     def forward(
         self,

@@ -3,7 +3,10 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageOps, PngImagePlugin
 
 from publisher.errors import PublisherError
@@ -32,6 +35,22 @@ def read_mask(path: Path) -> Image.Image:
     if not any(mask.histogram()[128:]):
         raise PublisherError(f"The mask {path} has no white in it. Paint white what is to be redrawn.")
     return mask
+
+
+def picture_of(pixels: NDArray[Any]) -> Image.Image:
+    """From rows of RGB values in [0, 1]."""
+    return Image.fromarray((pixels.clip(0, 1) * 255).round().astype(np.uint8))
+
+
+def keep_unmasked(
+    drawn: Image.Image, original: Image.Image, mask: Image.Image, size: tuple[int, int]
+) -> Image.Image:
+    """The original's own pixels where the mask is black.
+
+    A pipeline sends those through the VAE, which alters them.
+    """
+    drawn, original = (picture.resize(size, Image.Resampling.LANCZOS) for picture in (drawn, original))
+    return Image.composite(drawn, original, mask.resize(size, Image.Resampling.NEAREST))
 
 
 def save_png(picture: Image.Image, path: Path, record: Mapping[str, object]) -> None:

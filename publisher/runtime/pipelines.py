@@ -1,56 +1,113 @@
 """diffusers' own pipelines, put together from an artifact's small files and its components."""
 
+import functools
 import inspect
 import json
+import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import diffusers
 import transformers
+from pydantic import ValidationError
 
+from publisher import schedulers
 from publisher.artifact.manifest import Manifest
 from publisher.artifact.tasks import PIPELINE_INFIXES, Task, is_xl
+from publisher.checkpoint import SAMPLING_FILE, SCHEDULER_FILE
 from publisher.errors import PublisherError
-from publisher.recipe.vocabulary import SCHEDULERS
+from publisher.families import TOKENIZER_OF
+from publisher.recipe.spec import Sampling, few_step_sampling
 from publisher.runtime import modules
 from publisher.runtime.components import Component
+from publisher.runtime.models import Model
+from publisher.runtime.prompts import embed_prompts
+from publisher.runtime.scheduling import make_scheduler
+
+_INDEX_FLAGS = ("force_zeros_for_empty_prompt", "requires_aesthetics_score")
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What a caller changes for all calls of a pipeline. `scheduler` is a short name."""
+
+    scheduler: str | None = None
+    spacing: str | None = None
+    sigmas: str | None = None
+    weighted: bool = False
 
 
 def _read_json(path: Path) -> dict[str, Any]:
     return dict(json.loads(path.read_bytes())) if path.is_file() else {}
 
 
-def _pipeline_class(name: str) -> Any:
+def diffusers_class(manifest: Manifest, task: Task) -> Any:
+    family = "StableDiffusionXL" if is_xl(manifest) else "StableDiffusion"
     # The import warns that torchvision is absent, which nothing here uses.
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
-        return getattr(diffusers, name)
+        return getattr(diffusers, f"{family}{PIPELINE_INFIXES[task]}Pipeline")
     finally:
         transformers.logging.set_verbosity(verbosity)
 
 
-def _scheduler(folder: Path, class_name: str | None) -> Any:
-    config = _read_json(folder / "scheduler" / "scheduler_config.json")
-    class_name = class_name or str(config.get("_class_name"))
-    scheduler_class = getattr(diffusers, class_name, None) if class_name.endswith("Scheduler") else None
-    if scheduler_class is None:
-        raise PublisherError(
-            f"diffusers has no scheduler {class_name}. Choose one of: {', '.join(SCHEDULERS)}."
+def own_arguments(pipeline: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a call that the model's sampling settings supply, where the caller gives none."""
+    sampling: Sampling = getattr(pipeline, "sampling", Sampling())
+    parameters = inspect.signature(pipeline.__call__).parameters
+    own: dict[str, Any] = {"guidance_scale": sampling.guidance}
+    if given.get("negative_prompt_embeds") is None:
+        own["negative_prompt"] = sampling.negative_prompt
+    if sampling.size and "image" not in parameters and not any(map(given.get, ("width", "height"))):
+        own["width"], own["height"] = sampling.size
+    if sampling.steps:
+        strength = given.get("strength") or (
+            parameters["strength"].default if "strength" in parameters else 1
         )
-    return scheduler_class.from_config(config)
+        # A picture to start from skips the first steps, and one must be left.
+        own["num_inference_steps"] = max(sampling.steps, math.ceil(1 / strength))
+    return {name: value for name, value in own.items() if value is not None and given.get(name) is None}
 
 
-def graph_modules(folder: Path, components: Mapping[str, Component]) -> dict[str, Any]:
+@functools.cache
+def with_own_settings(base: Any) -> Any:
+    """A subclass of diffusers' pipeline, with prompts of any length and defaults from `sampling`."""
+
+    @functools.wraps(base.__call__)
+    def __call__(self: Any, *arguments: Any, **named: Any) -> Any:
+        positional = inspect.signature(base.__call__).bind_partial(self, *arguments).arguments
+        del positional["self"]
+        given = dict(**positional, **named)
+        return base.__call__(self, **given | own_arguments(self, given))
+
+    @functools.wraps(base.encode_prompt)
+    def encode_prompt(self: Any, *arguments: Any, **named: Any) -> Any:
+        call = inspect.signature(base.encode_prompt).bind(self, *arguments, **named)
+        call.apply_defaults()
+        call.arguments |= embed_prompts(self, call.arguments, weighted=self.weighted)
+        return base.encode_prompt(*call.args, **call.kwargs)
+
+    members = {
+        "__call__": __call__,
+        "encode_prompt": encode_prompt,
+        "sampling": Sampling(),
+        "weighted": False,
+    }
+    return type(base.__name__, (base,), members)
+
+
+def graph_modules(model: Model, components: Mapping[str, Component]) -> dict[str, Any]:
     """The components as modules, under the names that a pipeline gives them."""
 
     def config(name: str) -> dict[str, Any]:
-        return _read_json(folder / name / "config.json")
+        return _read_json(model.folder / name / "config.json")
 
     networks: dict[str, Any] = {
-        name: modules.TextEncoder(config(name), components[name])
-        for name in ("text_encoder", "text_encoder_2")
+        name: modules.TextEncoder(config(name), components[name], model.with_attention_mask(name))
+        for name in TOKENIZER_OF
         if name in components
     }
     if "unet" in components:
@@ -62,26 +119,13 @@ def graph_modules(folder: Path, components: Mapping[str, Component]) -> dict[str
     return networks
 
 
-def assemble(
-    folder: Path, manifest: Manifest, networks: Mapping[str, Any], task: Task, scheduler: str | None = None
-) -> Any:
-    """`networks` are from `graph_modules`, or torch's own. `scheduler` is a class name."""
-    family = "StableDiffusionXL" if is_xl(manifest) else "StableDiffusion"
-    pipeline_class = _pipeline_class(f"{family}{PIPELINE_INFIXES[task]}Pipeline")
-    index = _read_json(folder / "model_index.json")
-    flags = ("force_zeros_for_empty_prompt", "requires_aesthetics_score")
+def construct(pipeline_class: Any, index: Mapping[str, Any], parts: Mapping[str, Any]) -> Any:
+    """A pipeline of these parts, with the settings of a model_index.json. What it lacks is None."""
     parts = {
-        **networks,
-        **{flag: index[flag] for flag in flags if flag in index},
-        "scheduler": _scheduler(folder, scheduler),
-        "requires_safety_checker": "safety_checker" in networks,
+        **{flag: index[flag] for flag in _INDEX_FLAGS if flag in index},
+        "requires_safety_checker": "safety_checker" in parts,
+        **parts,
     }
-    for encoder, tokenizer in (("text_encoder", "tokenizer"), ("text_encoder_2", "tokenizer_2")):
-        if encoder in networks:
-            parts[tokenizer] = transformers.CLIPTokenizer.from_pretrained(folder / tokenizer)
-    if "safety_checker" in networks:
-        config = _read_json(folder / "feature_extractor" / "preprocessor_config.json")
-        parts["feature_extractor"] = transformers.CLIPImageProcessorPil.from_dict(config)
     return pipeline_class(
         **{
             name: parts.get(name)
@@ -89,3 +133,44 @@ def assemble(
             if name in parts or parameter.default is parameter.empty
         }
     )
+
+
+def _own_sampling(model: Model, pipeline: Any) -> Sampling:
+    try:
+        stored = Sampling.model_validate(_read_json(model.folder / SAMPLING_FILE))
+    except ValidationError as error:
+        raise PublisherError(
+            f"The artifact's {SAMPLING_FILE} has a wrong {error.errors()[0]['loc'][0]}."
+        ) from None
+    guided = bool(pipeline.unet.config.time_cond_proj_dim)
+    implied = few_step_sampling(type(pipeline.scheduler).__name__, guidance_is_input=guided)
+    return Sampling(size=model.manifest.variant.size).over(stored.over(implied))
+
+
+def assemble(model: Model, components: Mapping[str, Component], task: Task, choices: Choices) -> Any:
+    """diffusers' pipeline for the task, from the model's files and its opened components."""
+    folder, parts = model.folder, graph_modules(model, components)
+    config = _read_json(folder / SCHEDULER_FILE)
+    config = schedulers.changed(config, choices.scheduler, spacing=choices.spacing, sigmas=choices.sigmas)
+    parts["scheduler"] = make_scheduler(config)
+    for encoder, tokenizer in TOKENIZER_OF.items():
+        if encoder in parts:
+            positions = getattr(parts[encoder].config, "max_position_embeddings", 77)
+            parts[tokenizer] = load_tokenizer(folder / tokenizer, positions)
+    if "safety_checker" in parts:
+        config = _read_json(folder / "feature_extractor" / "preprocessor_config.json")
+        parts["feature_extractor"] = transformers.CLIPImageProcessorPil.from_dict(config)
+    pipeline_class = with_own_settings(diffusers_class(model.manifest, task))
+    pipeline = construct(pipeline_class, _read_json(folder / "model_index.json"), parts)
+    pipeline.sampling, pipeline.weighted = _own_sampling(model, pipeline), choices.weighted
+    return pipeline
+
+
+def load_tokenizer(folder: Path, positions: int) -> Any:
+    """The tokenizer, which pads to no more than its text encoder's `positions`."""
+    try:
+        tokenizer = transformers.CLIPTokenizer.from_pretrained(folder)
+    except Exception as error:  # The tokenizers library raises plain Exceptions.
+        raise PublisherError(f"The model's {folder.name} cannot be loaded: {error}") from error
+    tokenizer.model_max_length = int(min(tokenizer.model_max_length, positions))
+    return tokenizer

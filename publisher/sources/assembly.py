@@ -1,42 +1,82 @@
 """A recipe's source and its changes, put together as one checkpoint."""
 
+from dataclasses import dataclass, replace
+from typing import Any
+
+from publisher import events
 from publisher.artifact.manifest import Lineage
-from publisher.checkpoint import SCHEDULER_FILE, Checkpoint, Network
+from publisher.checkpoint import SAMPLING_FILE, SCHEDULER_FILE, Checkpoint, Network
 from publisher.errors import SourceError
 from publisher.families import FAMILIES, NETWORK_OF
 from publisher.recipe.spec import Recipe
-from publisher.sources import changes, configs, detection, folders, layout, onnx_pipeline
+from publisher.sources import (
+    detection,
+    embeddings,
+    folders,
+    layout,
+    onnx_pipeline,
+    sampling,
+    swaps,
+    text_layers,
+)
 from publisher.sources.archives import unpacked
-from publisher.sources.configs import Blueprint
-from publisher.sources.detection import Prediction
+from publisher.sources.blueprint import Blueprint, architecture_of, family_of, licences, read_blueprint
+from publisher.sources.config_files import encode
+from publisher.sources.description import Description, describe_file, describe_name, describe_scheduler
+from publisher.sources.embedding_file import read_embeddings
 from publisher.sources.lora import with_loras
+from publisher.sources.lora_file import Lora, read_lora
 from publisher.sources.pinning import locate, locate_config, source_networks
 from publisher.sources.places import Place, reporting_file_errors
+from publisher.sources.scheduler_config import with_pipeline_repairs
 from publisher.sources.single_file import SingleFile
 
-_NEED_WEIGHTS = ("vae", "loras", "clip_skip")
+_NEED_WEIGHTS = ("unet", "vae", "loras", "embeddings", "clip_skip")
+_NEED_A_PIPELINE = (*_NEED_WEIGHTS, "scheduler", "sampling", "prediction_type", "zero_terminal_snr", "ema")
+# A distilling LoRA at less than this scale is there for its look, and the model still takes its usual steps.
+_LEAST_DISTILLING_SCALE = 0.5
+
+
+@dataclass
+class _Pipeline:
+    """A source on its way to a checkpoint. `family` is the one that it is named as, if any."""
+
+    place: Place
+    blueprint: Blueprint
+    networks: dict[str, Network]
+    said: Description
+    family: str | None
 
 
 def assemble(recipe: Recipe, lineage: Lineage) -> Checkpoint:
     with reporting_file_errors():
-        place = unpacked(locate(recipe.source, lineage.source, source_networks(recipe)))
-        if place.is_file():
-            return _from_single_file(recipe, lineage, place)
-        if recipe.source.ema:
-            raise SourceError(f"{place} is a folder, which has no separate EMA weights. Remove `ema: true`.")
-        if layout.is_pipeline(place) and layout.is_export(place):
-            return _from_export(recipe, lineage, place)
-        if recipe.source.config:
-            raise SourceError(f"{place} is a folder with configs of its own. `config` is for single files.")
-        if layout.is_pipeline(place):
-            return _from_pipeline(recipe, lineage, place)
-        _refuse_pipeline_fields(recipe, place)
-        return Checkpoint({"vae": folders.read_vae(place)}, None, _upstream_licences(recipe, place), None)
+        checkpoint = _assemble(recipe, lineage)
+    for note in checkpoint.notes:
+        events.notice(f"{recipe.name}: {note}")
+    return checkpoint
+
+
+def _assemble(recipe: Recipe, lineage: Lineage) -> Checkpoint:
+    place = unpacked(locate(recipe.source, lineage.source, source_networks(recipe)))
+    if recipe.source.ema and recipe.unet:
+        raise SourceError("`ema` chooses among the source's UNets, and `unet` replaces them. Remove one.")
+    if place.is_file():
+        return _from_single_file(recipe, lineage, place)
+    if recipe.source.ema:
+        raise SourceError(f"{place} is a folder, which has no separate EMA weights. Remove `ema: true`.")
+    if layout.is_pipeline(place) and layout.is_export(place):
+        return _from_export(recipe, lineage, place)
+    if recipe.source.config:
+        raise SourceError(f"{place} is a folder with configs of its own. `config` is for single files.")
+    if layout.is_pipeline(place):
+        return _from_pipeline(recipe, lineage, place)
+    _refuse_pipeline_fields(recipe, place)
+    return Checkpoint({"vae": folders.read_vae(place)}, None, _upstream_licences(recipe, place), None)
 
 
 def _refuse_pipeline_fields(recipe: Recipe, place: Place) -> None:
-    fields = dict(recipe) | dict(recipe.source)
-    if given := [name for name in (*_NEED_WEIGHTS, "scheduler", "prediction_type", "ema") if fields[name]]:
+    fields = dict(recipe) | dict(recipe.source) | {"sampling": recipe.sampling.given()}
+    if given := [name for name in _NEED_A_PIPELINE if fields[name]]:
         raise SourceError(f"{place} is a lone VAE, to which `{given[0]}` does not apply. Remove the field.")
     _require_components(recipe, place, ["vae"])
 
@@ -52,18 +92,15 @@ def _require_components(recipe: Recipe, place: Place, networks: list[str]) -> No
 def _upstream_licences(recipe: Recipe, place: Place) -> dict[str, bytes]:
     """A licence that merely lies beside a local file may be another model's."""
     root = Place(place.store) if recipe.source.repo else None
-    return (configs.licences(root) if root else {}) | ({} if place.is_file() else configs.licences(place))
+    return (licences(root) if root else {}) | ({} if place.is_file() else licences(place))
 
 
-def _complete(recipe: Recipe, blueprint: Blueprint, folder: Place) -> str:
-    """Add a pipeline folder's licence and the recipe's scheduler, and give its family."""
+def _of_folder(recipe: Recipe, folder: Place, blueprint: Blueprint) -> _Pipeline:
     blueprint.files |= _upstream_licences(recipe, folder)
-    kind = blueprint.scheduler.get("prediction_type")
-    stated = Prediction(str(kind), f"its {SCHEDULER_FILE} says so") if kind else None
-    blueprint.set_scheduler(changes.scheduler_for(recipe, blueprint.scheduler, stated, zero_snr=False))
     _require_components(recipe, folder, list(blueprint.configs))
     official = (family.name for family in FAMILIES.values() if family.repo == recipe.source.repo)
-    return _family(recipe.source.family or next(official, None), blueprint, folder)
+    said = describe_name(folder).over(describe_scheduler(blueprint.scheduler))
+    return _Pipeline(folder, blueprint, {}, said, recipe.source.family or next(official, None))
 
 
 def _from_export(recipe: Recipe, lineage: Lineage, folder: Place) -> Checkpoint:
@@ -73,59 +110,145 @@ def _from_export(recipe: Recipe, lineage: Lineage, folder: Place) -> Checkpoint:
         )
     source = recipe.source
     config_folder = locate_config(source.config, lineage.config) if source.config else None
-    blueprint = onnx_pipeline.read_blueprint(folder, source.family, config_folder)
-    family = _complete(recipe, blueprint, folder)
-    networks, graphs = onnx_pipeline.read_graphs(recipe, folder, blueprint.configs)
-    return onnx_pipeline.Export(networks, blueprint.index, blueprint.files, family, graphs)
+    pipeline = _of_folder(recipe, folder, onnx_pipeline.read_blueprint(folder, source.family, config_folder))
+    pipeline.networks, graphs = onnx_pipeline.read_graphs(recipe, folder, pipeline.blueprint.configs)
+    return onnx_pipeline.Export(**_finished(recipe, pipeline), graphs=graphs)
 
 
 def _from_pipeline(recipe: Recipe, lineage: Lineage, folder: Place) -> Checkpoint:
-    blueprint = configs.read_blueprint(folder, safety_checker="safety_checker" in source_networks(recipe))
-    family = _complete(recipe, blueprint, folder)
-    networks = {
+    blueprint = read_blueprint(folder, safety_checker="safety_checker" in source_networks(recipe))
+    pipeline = _of_folder(recipe, folder, blueprint)
+    _family(pipeline)  # Before any weights are downloaded.
+    pipeline.networks = {
         name: folders.read_network(folder / name, name, blueprint.index[name][1], config)
         for name, config in blueprint.configs.items()
         if name in source_networks(recipe)
     }
-    return _changed(recipe, lineage, blueprint, networks, family)
+    return _changed(recipe, lineage, pipeline)
 
 
 def _from_single_file(recipe: Recipe, lineage: Lineage, place: Place) -> Checkpoint:
     source, file = recipe.source, SingleFile(place)
     config_folder = locate_config(source.config, lineage.config) if source.config else None
-    licences = _upstream_licences(recipe, place)
     if not file.unet:
         _refuse_pipeline_fields(recipe, place)
         vae = file.vae_network(detection.lone_vae_config(file, source, config_folder))
-        return Checkpoint({"vae": vae}, None, licences, None)
+        return Checkpoint({"vae": vae}, None, _upstream_licences(recipe, place), None)
     blueprint, family = detection.blueprint_for(file, source, config_folder)
-    blueprint.files |= licences
-    stated, zero_snr = detection.stated_prediction(file), "ztsnr" in file.tensors
-    blueprint.set_scheduler(changes.scheduler_for(recipe, blueprint.scheduler, stated, zero_snr=zero_snr))
+    blueprint.files |= _upstream_licences(recipe, place)
     _require_components(recipe, place, list(blueprint.configs))
-    family = _family(family or lineage.family, blueprint, config_folder or place)
-    networks = file.networks(blueprint, source_networks(recipe), ema=source.ema)
-    return _changed(recipe, lineage, blueprint, networks, family)
+    wanted, said = source_networks(recipe), describe_file(file)
+    beside = layout.web_ui_vae(place) if "vae" in wanted else None
+    networks = file.networks(blueprint, wanted - {"vae"} if beside else wanted, ema=source.ema)
+    if beside:
+        networks["vae"] = swaps.swapped_vae(beside, blueprint)
+        blueprint.notes.append(f"Its VAE is {beside.path.name}, which lies beside it, as in web UIs.")
+    if config_folder:
+        # A folder made for this model knows its size better than metadata does.
+        said = replace(said, size=None)
+    pipeline = _Pipeline(config_folder or place, blueprint, networks, said, family or lineage.family)
+    return _changed(recipe, lineage, pipeline)
 
 
-def _family(named: str | None, blueprint: Blueprint, folder: Place) -> str:
-    found = configs.family_of(blueprint)
-    if named and configs.architecture_of(named) != configs.architecture_of(found):
-        raise SourceError(f"{folder} describes {FAMILIES[found].title}, not {named}. Correct `family`.")
-    return named if named and found != "sd15-inpaint" else found
+def _family(pipeline: _Pipeline) -> str:
+    named, found = pipeline.family, family_of(pipeline.blueprint)
+    if named and architecture_of(named) != architecture_of(found):
+        raise SourceError(
+            f"{pipeline.place} describes {FAMILIES[found].title}, not {named}. Correct `family`."
+        )
+    return named if named and "sd15-inpaint" not in (named, found) else found
 
 
-def _changed(
-    recipe: Recipe, lineage: Lineage, blueprint: Blueprint, networks: dict[str, Network], family: str
-) -> Checkpoint:
-    if recipe.vae and lineage.vae and "vae" in layout.networks_wanted(recipe):
-        place = locate(recipe.vae, lineage.vae, ["vae"])
-        networks["vae"] = changes.swapped_vae(place, blueprint.configs.get("vae", {}))
+def _swap_networks(recipe: Recipe, lineage: Lineage, pipeline: _Pipeline) -> None:
+    blueprint, networks, wanted = pipeline.blueprint, pipeline.networks, layout.networks_wanted(recipe)
+    if recipe.unet and lineage.unet:
+        unet, said = swaps.swapped_unet(locate(recipe.unet, lineage.unet, ["unet"]), blueprint)
+        networks |= {"unet": unet} if "unet" in wanted else {}
+        pipeline.said = replace(said, size=None).over(pipeline.said)
+    if latents := pipeline.said.latents:
+        if "XL" not in blueprint.index["_class_name"]:
+            raise SourceError(
+                f"The UNet needs normalized latents ({latents.evidence}), which only SDXL supports."
+            )
+        blueprint.configs["vae"] = blueprint.configs.get("vae", {}) | latents.value
+        if "vae" in networks:
+            networks["vae"] = replace(networks["vae"], config=blueprint.configs["vae"])
+    if recipe.vae and lineage.vae and "vae" in wanted:
+        networks["vae"] = swaps.swapped_vae(locate(recipe.vae, lineage.vae, ["vae"]), blueprint)
         blueprint.index["vae"] = ["diffusers", "AutoencoderKL"]
-    if recipe.loras:
-        pinned = zip(recipe.loras, lineage.loras, strict=True)
-        loras = [(locate(lora, applied.origin), lora.scale) for lora, applied in pinned]
-        networks = with_loras(networks, loras, blueprint.configs)
-    if recipe.clip_skip:
-        networks = changes.with_clip_skip(networks, recipe.clip_skip, family)
-    return Checkpoint(networks, blueprint.index, blueprint.files, family)
+
+
+def _heed_lora(recipe: Recipe, pipeline: _Pipeline, lora: Lora, scale: float) -> None:
+    """A LoRA may distil the model, or have been trained on one that predicts something else."""
+    preset, theirs = lora.description.preset, lora.description.prediction
+    if preset and scale >= _LEAST_DISTILLING_SCALE:
+        pipeline.said = replace(
+            pipeline.said, preset=replace(preset, evidence=f"a LoRA makes it one ({preset.evidence})")
+        )
+    ours = sampling.prediction_type(recipe.source, pipeline.said.prediction)
+    ours = ours or pipeline.blueprint.scheduler.get("prediction_type", "epsilon")
+    # Trainers write epsilon unless told otherwise.
+    if theirs and theirs.value not in (ours, "epsilon") and not recipe.source.prediction_type:
+        raise SourceError(
+            f"{lora.place} was trained with {theirs.value} ({theirs.evidence}), and the source is {ours}. "
+            "Under `source`, set `prediction_type` to what the merged model predicts."
+        )
+
+
+def _changed(recipe: Recipe, lineage: Lineage, pipeline: _Pipeline) -> Checkpoint:
+    blueprint = pipeline.blueprint
+    _swap_networks(recipe, lineage, pipeline)
+    networks, family = pipeline.networks, _family(pipeline)
+    loras = [
+        (read_lora(locate(lora, applied.origin)), lora.scale)
+        for lora, applied in zip(recipe.loras, lineage.loras, strict=True)
+    ]
+    for lora, scale in loras:
+        _heed_lora(recipe, pipeline, lora, scale)
+    networks = with_loras(networks, loras, blueprint.configs)
+    inversions = [each for lora, _ in loras for each in lora.embeddings]
+    for embedding, applied in zip(recipe.embeddings, lineage.embeddings, strict=True):
+        inversions += read_embeddings(locate(embedding, applied.origin), embedding.token)
+    added_tokens: dict[str, list[str]] = {}
+    if inversions:
+        networks, added_tokens = embeddings.with_embeddings(networks, inversions, blueprint)
+    clip_skip, stated = recipe.clip_skip, pipeline.said.clip_skip
+    # Trainers record the setting for SD2 and SDXL too, and ignore it there.
+    if not clip_skip and stated and stated.value > 1 and architecture_of(family) == "sd1":
+        clip_skip = stated.value
+        blueprint.notes.append(
+            f"Clip skip {clip_skip} is built in, so do not set it again: {stated.evidence}."
+        )
+    if clip_skip:
+        networks = text_layers.with_clip_skip(networks, clip_skip, family)
+    encoder = networks.get("text_encoder") if family == "sdxl-base" else None
+    if encoder and (blanked := text_layers.blank_damaged_last_layer(encoder)):
+        networks["text_encoder"] = blanked
+        blueprint.notes.append(
+            "The last layer of text_encoder is damaged or missing. SDXL never reads it, so it is zero here."
+        )
+    pipeline.networks = networks
+    return Checkpoint(**_finished(recipe, pipeline), added_tokens=added_tokens)
+
+
+def _finished(recipe: Recipe, pipeline: _Pipeline) -> dict[str, Any]:
+    """The fields of the checkpoint, once its scheduler and sampling settings are decided."""
+    blueprint, as_read = pipeline.blueprint, dict(pipeline.blueprint.scheduler)
+    settings = sampling.decide(recipe, blueprint, pipeline.said)
+    if blueprint.scheduler != as_read:
+        blueprint.originals.pop(SCHEDULER_FILE, None)
+    blueprint.scheduler = with_pipeline_repairs(blueprint.scheduler, blueprint.index["_class_name"])
+    blueprint.index["scheduler"] = ["diffusers", blueprint.scheduler["_class_name"]]
+    files = blueprint.all_files()
+    if call_settings := settings.model_dump(exclude_none=True, exclude={"spacing", "sigmas"}):
+        files[SAMPLING_FILE] = encode(call_settings)
+    return {
+        "networks": pipeline.networks,
+        "index": blueprint.index,
+        "files": files,
+        "family": _family(pipeline),
+        "sampling": settings,
+        "originals": blueprint.originals,
+        "tokens": embeddings.tokens_in(blueprint),
+        "notes": tuple(blueprint.notes),
+    }

@@ -4,7 +4,8 @@ from publisher.cache import key_of
 from publisher.checkpoint import Network
 from publisher.errors import SourceError
 from publisher.sources import layout, naming
-from publisher.sources.configs import CLASSES, Config, read_config
+from publisher.sources.config_files import Config, read_config, read_network_config
+from publisher.sources.pipeline_index import CLASSES
 from publisher.sources.places import Place
 from publisher.sources.weights_file import read_weights
 
@@ -20,20 +21,21 @@ def read_network(folder: Place, name: str, class_name: str, config: Config) -> N
     elif name == "safety_checker":
         tensors = naming.safety_checker_tensors(tensors)
     elif name != "unet":
-        tensors = naming.clip_tensors(tensors)
+        tensors = naming.for_clip_class(naming.clip_tensors(tensors), class_name)
     return Network(class_name, config, tensors, key_of([file.fingerprint() for file in files]))
 
 
 def read_vae_config(folder: Place) -> Config:
     """The config of a lone VAE, or of a pipeline's."""
     folder = vae_folder(folder)
-    config = read_config(folder / layout.CONFIG)
-    if (class_name := config.get("_class_name")) not in CLASSES["vae"]:
+    if (class_name := read_config(folder / layout.CONFIG).get("_class_name")) not in CLASSES["vae"]:
         raise SourceError(
-            f"{folder} holds a lone {class_name or 'model of no named class'}. A folder must hold a whole "
-            f"pipeline (with {layout.INDEX}) or an AutoencoderKL."
+            f"{folder} holds a lone {class_name or 'model of no named class'}, by its _class_name. A "
+            "folder must hold a whole "
+            f"pipeline (with {layout.INDEX}) or an AutoencoderKL. A lone UNet goes under `unet` in the "
+            "recipe."
         )
-    return config
+    return read_network_config(folder / layout.CONFIG, "vae")
 
 
 def vae_folder(folder: Place) -> Place:

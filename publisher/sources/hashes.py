@@ -19,8 +19,10 @@ Algorithm = Literal["sha256", "xxh3"]
 _WORTH_REMEMBERING = 4 * 2**20
 
 
-def state_of(status: os.stat_result) -> tuple[int, int, int]:
-    return status.st_size, status.st_mtime_ns, status.st_ino
+def state_of(status: os.stat_result) -> tuple[int, ...]:
+    """It starts with the size. ctime gives away an edit whose mtime was put back."""
+    # Windows has no such time, and its `stat` and `fstat` disagree on what stands in for it.
+    return status.st_size, status.st_mtime_ns, status.st_ino, 0 if os.name == "nt" else status.st_ctime_ns
 
 
 def _wait_out_the_tick(status: os.stat_result) -> None:
@@ -37,8 +39,7 @@ def hash_of(path: Path, algorithm: Algorithm, label: str | None = None) -> str:
         hasher.update(path.read_bytes())
         return hasher.hexdigest()
 
-    # ctime gives away an edit whose mtime was put back.
-    name = key_of(str(path.resolve()), state_of(status), status.st_ctime_ns, algorithm)
+    name = key_of(str(path.resolve()), state_of(status), algorithm)
     memo = cache_area("hashes") / name
     with suppress(OSError, UnicodeDecodeError):
         digest, _, seal = memo.read_text(encoding="ascii").partition(" ")

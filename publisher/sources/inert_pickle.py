@@ -100,7 +100,12 @@ class _Machine:
             case "BINPERSID":
                 self.references.append(Persistent(self.stack.pop()))
                 self.push(self.references[-1])
-            case "BUILD" | "POP":
+            case "BUILD":
+                # An object's attributes count as its items, which is how a ParameterDict holds its tensors.
+                state = self.stack.pop()
+                if isinstance(state, dict) and "_parameters" in state:
+                    self.set_items(["_parameters", state["_parameters"]])
+            case "POP":
                 self.stack.pop()
             case "POP_MARK":
                 self.pop_to_mark()

@@ -1,4 +1,4 @@
-"""The official single files, by SHA-256. Their tensors alone cannot tell some families apart."""
+"""How to recognise the official files. The shapes of their tensors cannot tell some families apart."""
 
 FAMILY_BY_SHA256 = {
     "fe4efff1e174c627256e44ec2991ba279b3816e364b49f9be2abc0b3ff3f8556": "sd14",
@@ -11,4 +11,17 @@ FAMILY_BY_SHA256 = {
     "df955bdf6b682338ea9b55dfc0d8f3475aadf4836e204893d28b82355e0956d2": "sd21-base",
     "31e35c80fc4829d14f90153f4c74cd59c90b779f6afe05a74cd6120b893f7e5b": "sdxl-base",
     "7440042bbdc8a24813002c09b6b69b64dc90fded4472613437b7f55f9b7d9c5f": "sdxl-refiner",
+}
+
+# The 16 weights of this layer tell the two latent spaces apart, which have the same tensors otherwise.
+# They are from stabilityai/sd-vae-ft-mse and stabilityai/sdxl-vae.
+POST_QUANT_CONV = {
+    "sd15": (
+        *(-0.3498, -0.2809, 0.0461, 0.3886, -0.0985, -0.0287, 0.0560, -0.3392),
+        *(-0.2296, -0.0335, -0.4709, 0.2598, 0.2515, -0.2746, -0.0686, -0.2167),
+    ),
+    "sdxl-base": (
+        *(-0.3021, -0.4248, 0.1448, 0.3891, -0.2475, 0.0104, 0.1011, -0.4422),
+        *(-0.2848, -0.0360, -0.5921, 0.1514, 0.3191, -0.4417, -0.2182, -0.2157),
+    ),
 }

@@ -1,7 +1,7 @@
 """Which of a location's files a build uses. This looks at names only."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from publisher.errors import SourceError
 from publisher.families import NETWORK_OF
@@ -15,8 +15,9 @@ TOKENIZERS = ("tokenizer", "tokenizer_2")
 CARRIED = ("scheduler", *TOKENIZERS, "feature_extractor")
 WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin")
 
+_LIBRARY_NAMES = ("pytorch_lora_weights.", "adapter_model.", "diffusion_pytorch_model.")
 _LICENCE = re.compile(r"(licen[cs]e|notice)([-_.](?!py$|json$)[a-z0-9]+){0,3}", re.IGNORECASE)
-_PARAMETERIZATION = re.compile(rb"""^[ \t]*parameterization:[ \t]*["']?(v|eps)\b""", re.MULTILINE)
+_WEB_UI_CONFIG = re.compile(rb"^[ \t]*(parameterization|linear_start|linear_end):", re.MULTILINE)
 # The precision comes before the shard's number or after it, depending on the library's version.
 _WEIGHTS = re.compile(
     r"(?P<stem>diffusion_pytorch_model|pytorch_model|model)(?P<before>\.(?:fp16|bf16))?"
@@ -100,24 +101,57 @@ def licence_files(folder: Place) -> list[Place]:
     return [file for file in folder.children() if _LICENCE.fullmatch(file.path.name) and file.is_file()]
 
 
-def web_ui_config(file: Place) -> tuple[Place, str] | None:
-    """The YAML of the same name beside a checkpoint and its `parameterization`, if it states one."""
-    config = file.parent / f"{file.path.stem}.yaml"
-    match = _PARAMETERIZATION.search(config.read_bytes()) if config != file and config.is_file() else None
-    return (config, match[1].decode()) if match else None
+def own_names(place: Place) -> list[str]:
+    """A file's names: also behind its links, and its folder's where its own says nothing."""
+    names = [alias.path.name for alias in place.aliases() if alias.path.name]
+    is_unnamed = not place.is_file() or place.path.name.startswith(_LIBRARY_NAMES)
+    return [*names, place.store.name] if is_unnamed else names
+
+
+def _beside(file: Place, *endings: str) -> Iterator[Place]:
+    """The files named as this one but for their ending, beside it or beside what it links to."""
+    for alias in file.aliases():
+        candidates = (alias.parent / f"{alias.path.stem}{ending}" for ending in endings)
+        yield from (other for other in candidates if other != alias and other.is_file())
+
+
+def web_ui_config(file: Place) -> Place | None:
+    """The YAML of the same name that web UIs read with a checkpoint. A recipe of that name is not one."""
+    configs = _beside(file, ".yaml", ".yml")
+    return next((config for config in configs if _WEB_UI_CONFIG.search(config.read_bytes())), None)
+
+
+def web_ui_vae(file: Place) -> Place | None:
+    """The VAE of the same name that web UIs use with a checkpoint."""
+    return next(_beside(file, ".vae.safetensors", ".vae.pt", ".vae.ckpt"), None)
+
+
+def model_config(file: Place) -> Place | None:
+    """The config that diffusers saved beside a network's weights."""
+    configs = (
+        alias.parent / CONFIG
+        for alias in file.aliases()
+        if alias.path.name.startswith("diffusion_pytorch_model.")
+    )
+    return next(filter(Place.is_file, configs), None)
 
 
 def adapter_config(file: Place) -> Place | None:
-    """The settings that PEFT saves beside an adapter."""
-    config = file.parent / "adapter_config.json"
-    return config if file.path.stem == "adapter_model" and config.is_file() else None
+    """The settings that PEFT saves beside an adapter. A renamed adapter owns them if no other does."""
+    for alias in file.aliases():
+        config = alias.parent / "adapter_config.json"
+        owners = (alias.parent / f"adapter_model{suffix}" for suffix in WEIGHT_SUFFIXES)
+        if config.is_file() and (alias.path.stem == "adapter_model" or not any(map(Place.is_file, owners))):
+            return config
+    return None
 
 
 def files_used(place: Place, networks: Collection[str]) -> list[Place]:
     """All that can affect a build from a settled place, given the networks whose weights it takes."""
     if place.is_file():
-        stated = web_ui_config(place)
-        return list(filter(None, [place, stated[0] if stated else None, adapter_config(place)]))
+        vae = web_ui_vae(place) if "vae" in networks else None
+        config = model_config(place) if "unet" in networks else None
+        return list(filter(None, [place, web_ui_config(place), vae, config, adapter_config(place)]))
     if not is_pipeline(place):
         return [place / CONFIG, *weight_files(place), *licence_files(place)]
     files = [place / INDEX, *licence_files(place)]

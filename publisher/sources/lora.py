@@ -10,32 +10,56 @@ from publisher.cache import key_of
 from publisher.checkpoint import Network, StoredTensor
 from publisher.errors import SourceError
 from publisher.sources import layout, naming
-from publisher.sources.lora_file import Factors, flattened, read_lora
-from publisher.sources.places import Place
+from publisher.sources.lora_file import Lora, Module, flattened
 from publisher.sources.tensors import Array
 
 # In smaller blocks, most of the time goes to BLAS threads waiting for each other.
 _BLOCK_ELEMENTS = 2**22
+# Keeps a row of zeros from dividing by zero.
+_TINY = 1e-30
 
 
 @dataclass(frozen=True)
 class _Merged:
+    """`changes` are modules, each with its LoRA's scale."""
+
     base: StoredTensor
-    changes: tuple[Factors, ...]
+    changes: tuple[tuple[Module, float], ...]
 
     def read(self) -> Array:
         """In float64, where float32 products would differ between CPUs; by rows, to bound the memory."""
         weight = self.base.read().astype(np.float32, copy=False).reshape(self.base.shape[0], -1)
-        down = np.vstack([_matrix(change.down) for change in self.changes])
-        up = np.hstack([_matrix(change.up) * change.gain for change in self.changes])
         step = max(1, _BLOCK_ELEMENTS // weight.shape[1])
-        for start in range(0, len(weight), step):
-            weight[start : start + step] += up[start : start + step] @ down
+        blocks = [slice(start, start + step) for start in range(0, len(weight), step)]
+        for module, scale in self.changes:
+            if module.magnitude is None:
+                rows = module.update.rows()
+                for block in blocks:
+                    change = rows(block)
+                    weight[block] += np.multiply(change, module.gain * scale, out=change)
+            else:
+                _merge_dora(weight, self.base.shape[1], module, scale, blocks)
         return weight.reshape(self.base.shape)
 
 
-def _matrix(tensor: StoredTensor) -> Array:
-    return tensor.read().astype(np.float64).reshape(tensor.shape[0], -1)
+def _merge_dora(weight: Array, inputs: int, module: Module, scale: float, blocks: list[slice]) -> None:
+    """Move the weight `scale` of the way to the changed weight with the DoRA's norms."""
+    assert module.magnitude is not None
+    rows, magnitude = module.update.rows(), module.magnitude.read().astype(np.float64).reshape(-1)
+
+    def changed(block: slice) -> Array:
+        return (weight[block] + module.gain * rows(block)).reshape(len(weight[block]), inputs, -1)
+
+    if module.by_input:
+        squares = sum(np.square(changed(block)).sum((0, 2)) for block in blocks)
+        factors = np.broadcast_to((magnitude / np.sqrt(squares + _TINY))[:, None], (len(weight), inputs, 1))
+    else:
+        squares = np.concatenate([np.square(changed(block)).sum((1, 2)) for block in blocks])
+        factors = (magnitude / np.sqrt(squares + _TINY))[:, None, None]
+    for block in blocks:
+        weight[block] += scale * (
+            (changed(block) * factors[block]).reshape(weight[block].shape) - weight[block]
+        )
 
 
 def _weights_by_spelling(name: str, network: Network) -> dict[str, str]:
@@ -52,45 +76,44 @@ def _weights_by_spelling(name: str, network: Network) -> dict[str, str]:
     return weights
 
 
-def _fits(factors: Factors, shape: tuple[int, ...]) -> bool:
-    return factors.up.shape[0] == shape[0] and math.prod(factors.down.shape[1:]) == math.prod(shape[1:])
+def _fits(module: Module, shape: tuple[int, ...]) -> bool:
+    norms = module.magnitude and math.prod(module.magnitude.shape)
+    return module.update.shape == (shape[0], math.prod(shape[1:])) and norms in (None, shape[module.by_input])
 
 
 def with_loras(
-    networks: dict[str, Network], loras: list[tuple[Place, float]], available: Collection[str]
+    networks: dict[str, Network], loras: list[tuple[Lora, float]], available: Collection[str]
 ) -> dict[str, Network]:
     """`available` names all the source's networks; what a LoRA has for those not being built is skipped."""
     spellings = {name: _weights_by_spelling(name, network) for name, network in networks.items()}
-    changes: dict[str, dict[str, list[Factors]]] = {name: {} for name in networks}
+    changes: dict[str, dict[str, list[tuple[Module, float]]]] = {name: {} for name in networks}
     applied: dict[str, list[tuple[list[str], float]]] = {name: [] for name in networks}
-    for place, scale in loras:
-        wanted = [f for f in read_lora(place) if f.network in networks or f.network not in available]
-        keys = [spellings.get(f.network, {}).get(flattened(f.module)) for f in wanted]
-        if unmatched := [factors.key for factors, key in zip(wanted, keys, strict=True) if key is None]:
+    for lora, scale in loras:
+        wanted = [each for each in lora.modules if each.network in networks or each.network not in available]
+        keys = [spellings.get(each.network, {}).get(flattened(each.name)) for each in wanted]
+        if unmatched := [module.key for module, key in zip(wanted, keys, strict=True) if key is None]:
             raise SourceError(
-                f"{place} does not fit the source: {len(unmatched)} of its {len(wanted)} modules match "
+                f"{lora.place} does not fit the source: {len(unmatched)} of its {len(wanted)} modules match "
                 f"nothing, such as {unmatched[0]}. It was probably trained for another family."
             )
-        for factors, key in zip(wanted, filter(None, keys), strict=True):
-            shape = networks[factors.network].tensors[key].shape
-            if not _fits(factors, shape):
+        for module, key in zip(wanted, filter(None, keys), strict=True):
+            shape = networks[module.network].tensors[key].shape
+            if not _fits(module, shape):
                 raise SourceError(
-                    f"{place} does not fit the source: {factors.key} has factors of shapes "
-                    f"{factors.up.shape} and {factors.down.shape} for a weight of shape {shape}. "
-                    "It was probably trained for another family."
+                    f"{lora.place} does not fit the source: {module.key} has a change of shape "
+                    f"{module.update.shape} for a weight of shape {shape}. It was probably trained for "
+                    "another family."
                 )
-            changes[factors.network].setdefault(key, []).append(replace(factors, gain=factors.gain * scale))
-        for name in {factors.network for factors in wanted}:
-            applied[name].append(([file.fingerprint() for file in layout.files_used(place, ())], scale))
+            changes[module.network].setdefault(key, []).append((module, scale))
+        for name in {module.network for module in wanted}:
+            applied[name].append(([file.fingerprint() for file in layout.files_used(lora.place, ())], scale))
 
     merged = dict(networks)
     for name, network in networks.items():
         if changes[name]:
             tensors = dict(network.tensors)
-            for key, factors_of_key in changes[name].items():
-                tensors[key] = StoredTensor(
-                    tensors[key].shape, _Merged(tensors[key], (*factors_of_key,)).read
-                )
+            for key, modules in changes[name].items():
+                tensors[key] = StoredTensor(tensors[key].shape, _Merged(tensors[key], (*modules,)).read)
             fingerprint = key_of(network.fingerprint, applied[name])
             merged[name] = replace(network, tensors=tensors, fingerprint=fingerprint)
     return merged

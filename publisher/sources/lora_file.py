@@ -1,25 +1,45 @@
-"""A LoRA file as pairs of low-rank factors, from kohya's, PEFT's and diffusers' spellings."""
+"""A LoRA, LoHa, LoKr or DoRA file by module, as kohya, LyCORIS, PEFT and diffusers save them."""
 
 import math
 import re
 from dataclasses import dataclass
 from typing import Any
 
+from publisher import events
 from publisher.checkpoint import StoredTensor
 from publisher.errors import SourceError
 from publisher.sources import layout
+from publisher.sources.description import Description, describe_metadata, describe_name
+from publisher.sources.embedding_file import BUNDLE_PREFIX, Embedding, bundled_embeddings
+from publisher.sources.lora_updates import Update, update_of
 from publisher.sources.places import Place, parse_json
 from publisher.sources.weights_file import read_weights
 
-_FACTOR = re.compile(
-    r"\.(?:lora_(?P<peft>[AB])(?:\.[\w-]+)?|(?:lora_|lora\.|lora_linear_layer\.)?(?P<side>down|up))\.weight$"
-)
-_SIDES = {"A": "down", "B": "up"}
+# PEFT may put the adapter's name after a part's.
+_ADAPTER = r"(?:\.[\w-]+)?"
+_PARTS = {
+    "down": rf"(?:lora_A{_ADAPTER}|(?:lora_|lora\.|lora_linear_layer\.)?down)\.weight",
+    "up": rf"(?:lora_B{_ADAPTER}|(?:lora_|lora\.|lora_linear_layer\.)?up)\.weight",
+    "mid": r"lora_mid\.weight",
+    "alpha": "alpha",
+    "dora_scale": "dora_scale",
+    "magnitude": rf"lora_magnitude_vector{_ADAPTER}(?:\.weight)?",
+    **{
+        name: name + _ADAPTER
+        for kind in ("hada", "lokr")
+        for number in "12"
+        for name in (f"{kind}_t{number}", f"{kind}_w{number}_a", f"{kind}_w{number}_b", f"{kind}_w{number}")
+    },
+}
+_PART = re.compile(r"\.(?:" + "|".join(f"(?P<{name}>{pattern})" for name, pattern in _PARTS.items()) + ")$")
+# Training starts with these at zero, and a module that it never reached stays so.
+_MAY_BE_ZERO = re.compile(r"lora_B|up\.weight$|hada_|lokr_")
 _NETWORKS = {
     "lora_unet_": "unet",
     "lora_te_": "text_encoder",
     "lora_te1_": "text_encoder",
     "lora_te2_": "text_encoder_2",
+    "lycoris_": "unet",
     "unet.": "unet",
     "text_encoder.": "text_encoder",
     "text_encoder_2.": "text_encoder_2",
@@ -27,26 +47,37 @@ _NETWORKS = {
     "model.diffusion_model.": "unet",
 }
 _UNSUPPORTED = {
-    r"dora_scale|lora_magnitude_vector": "DoRA",
-    r"\.hada_": "LoHa",
-    r"\.lokr_": "LoKr",
-    r"\.lora_mid\b": "Tucker-decomposed LoCon",
     r"\.oft_": "OFT",
     r"\.[ab][12]\.weight": "GLoRA",
     r"\.(diff|diff_b|w_norm|b_norm)$": "full-difference",
 }
+# PEFT's ways to start training that also change the base model's weights.
+_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 @dataclass(frozen=True)
-class Factors:
-    """The change to one module's weight is `gain * up @ down`. `key` is the module as the file names it."""
+class Module:
+    """The change to one weight is `gain` times `update`. `key` is the module as the file names it.
+
+    With a `magnitude`, which makes it a DoRA, the changed weight is then scaled to those norms. There is one
+    for each output, or if `by_input` for each input.
+    """
 
     key: str
     network: str
-    module: str
-    down: StoredTensor
-    up: StoredTensor
+    name: str
+    update: Update
     gain: float
+    magnitude: StoredTensor | None
+    by_input: bool
+
+
+@dataclass(frozen=True)
+class Lora:
+    place: Place
+    modules: list[Module]
+    embeddings: list[Embedding]
+    description: Description
 
 
 def flattened(module: str) -> str:
@@ -69,64 +100,113 @@ def _target_of(key: str) -> tuple[str, str]:
     return network, re.sub(r"\.to_(q|k|v|out)$", r".\1_proj", module)
 
 
-def read_lora(place: Place) -> list[Factors]:
-    contents = read_weights(place)
+def read_lora(place: Place) -> Lora:
+    if not place.is_file():
+        raise SourceError(f"{place} is listed under `loras` and is a model's folder. Name the LoRA's file.")
+    contents = read_weights(place, _MAY_BE_ZERO)
     for pattern, kind in _UNSUPPORTED.items():
         if any(map(re.compile(pattern).search, contents.tensors)):
-            raise SourceError(f"{place} holds {kind} weights. Only plain LoRA and LoCon can be merged.")
-    modules: dict[str, dict[str, StoredTensor]] = {}
-    strays = []
+            raise SourceError(
+                f"{place} holds {kind} weights. LoRA, LoCon, LoHa, LoKr and DoRA can be merged."
+            )
+    parts: dict[str, dict[str, StoredTensor]] = {}
+    bundled, strays = {}, []
     for name, tensor in contents.tensors.items():
-        if match := _FACTOR.search(name):
-            key, part = name[: match.start()], match["side"] or _SIDES[match["peft"]]
-        else:
-            key, _, part = name.rpartition(".")
-        if (match or part == "alpha") and part not in modules.setdefault(key, {}):
-            modules[key][part] = tensor
+        match = _PART.search(name)
+        if name.startswith(BUNDLE_PREFIX):
+            bundled[name] = tensor
+        elif match and match.lastgroup and match.lastgroup not in parts.setdefault(name[: match.start()], {}):
+            parts[name[: match.start()]][match.lastgroup] = tensor
         else:
             strays.append(name)
-    if not any("down" in parts for parts in modules.values()):
+    if not any(each.keys() - {"alpha"} for each in parts.values()):
         raise SourceError(f"{place} is listed under `loras` and holds no LoRA weights.")
     if strays:
         raise SourceError(
             f"{place} has {len(strays)} tensors that are no part of a LoRA, such as {strays[0]}."
         )
-    settings = _peft_settings(place, contents.metadata)
-    return [_factors(place, key, parts, settings) for key, parts in modules.items()]
+    settings = _settings(place, contents.metadata)
+    modules = [_module(place, key, each, settings) for key, each in parts.items()]
+    if not bundled and not any(
+        each.magnitude or (each.gain and not each.update.is_zero()) for each in modules
+    ):
+        raise SourceError(
+            f"{place} changes nothing: in each module, a weight or the alpha is zero. It was saved before "
+            "any training, or damaged. Remove it from `loras`."
+        )
+    description = describe_metadata(contents.metadata).over(describe_name(place))
+    return Lora(place, modules, bundled_embeddings(place, bundled), description)
 
 
-def _peft_settings(place: Place, metadata: dict[str, str]) -> dict[str, Any]:
-    """PEFT keeps alpha outside the tensors: in diffusers' metadata, or in a file beside them."""
-    if "lora_adapter_metadata" in metadata:
-        return parse_json(metadata["lora_adapter_metadata"], f"The metadata of {place}")
+def _settings(place: Place, metadata: dict[str, str]) -> dict[str, Any]:
+    """What gives alpha where no tensor does, under PEFT's names: metadata, or a file beside the tensors."""
     beside = layout.adapter_config(place)
-    return beside.read_json() if beside else {}
+    if "lora_adapter_metadata" in metadata:
+        settings = parse_json(metadata["lora_adapter_metadata"], f"The metadata of {place}")
+    elif beside:
+        settings = beside.read_json()
+    elif re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", alpha := metadata.get("ss_network_alpha", "")):
+        # kohya gives convolutions an alpha of their own.
+        own = re.search(r'"conv_alpha": *"?([0-9]{1,9}(\.[0-9]+)?)', metadata.get("ss_network_args", ""))
+        return {"lora_alpha": float(alpha), "conv_alpha": float(own[1] if own else alpha)}
+    else:
+        if place.path.stem == "adapter_model":
+            events.notice(
+                f"{place} has no adapter_config.json beside it, so its alpha is taken to be its rank."
+            )
+        return {}
+    for key, value in settings.items():
+        if key.endswith("init_lora_weights") and str(value).lower().startswith(_CHANGES_THE_BASE):
+            raise SourceError(
+                f"{place} was trained on changed base weights (init_lora_weights is {value}). Save it as "
+                "a plain LoRA, with PEFT's `path_initial_model_for_weight_conversion`."
+            )
+    return settings
 
 
-def _factors(place: Place, key: str, parts: dict[str, StoredTensor], settings: dict[str, Any]) -> Factors:
-    if missing := {"down", "up"} - parts.keys():
-        raise SourceError(f"{place} is incomplete: {key} lacks its {min(missing)} weight.")
-    down, up = parts["down"], parts["up"]
-    rank = down.shape[0] if len(down.shape) > 1 else 0
-    if not rank or up.shape[1:] not in ((rank,), (rank, 1, 1)):
-        raise SourceError(f"{place} is damaged: {key} has factors of shapes {down.shape} and {up.shape}.")
-    network, module = _target_of(key)
+def _module(place: Place, key: str, parts: dict[str, StoredTensor], settings: dict[str, Any]) -> Module:
+    try:
+        update = update_of(parts)
+    except KeyError as missing:
+        raise SourceError(f"{place} is incomplete: {key} lacks its {missing.args[0]} weight.") from None
+    kinds = {
+        part[:5] if part[:5] in ("hada_", "lokr_") else ""
+        for part in parts.keys() - {"alpha", "dora_scale", "magnitude"}
+    }
+    if update.shape is None or len(kinds) > 1:
+        shapes = ", ".join(f"{part} {list(tensor.shape)}" for part, tensor in parts.items())
+        raise SourceError(f"{place} is damaged: the parts of {key} do not fit each other: {shapes}.")
+    network, name = _target_of(key)
 
-    def setting(name: str) -> Any:
-        return settings.get(f"{network}.{name}", settings.get(name))
+    def setting(field: str) -> Any:
+        return settings.get(f"{network}.{field}", settings.get(field))
 
-    alpha = setting("lora_alpha")
+    def by_module(field: str, usual: Any) -> Any:
+        patterns = setting(field) if isinstance(setting(field), dict) else {}
+        return next((value for text, value in patterns.items() if _is_meant(place, text, name)), usual)
+
+    if setting("use_dora") and not parts.keys() & {"dora_scale", "magnitude"}:
+        raise SourceError(f"{place} is incomplete: it is a DoRA, and {key} lacks its magnitude.")
+    rank = update.rank
     if "alpha" in parts:
         alpha = float(parts["alpha"].read().item()) if math.prod(parts["alpha"].shape) == 1 else math.nan
-    elif isinstance(patterns := setting("alpha_pattern"), dict):
-        alpha = next((value for text, value in patterns.items() if _is_meant(place, text, module)), alpha)
-    if alpha is None:
-        alpha = rank
-    if not isinstance(alpha, int | float) or not abs(alpha) < 1e30:
-        raise SourceError(f"{place} is damaged: the alpha of {key} is not a number.")
-    return Factors(
-        key, network, module, down, up, alpha / (math.sqrt(rank) if setting("use_rslora") else rank)
-    )
+    else:
+        # Where a LoKr has no low-rank part, PEFT still divides by its configured rank, and LyCORIS does not
+        # scale.
+        rank = rank or by_module("rank_pattern", setting("r"))
+        has_kernel = any(math.prod(tensor.shape[2:]) > 1 for tensor in parts.values())
+        usual = (setting(field) for field in ("conv_alpha" if has_kernel else "", "lora_alpha", "alpha"))
+        alpha = by_module("alpha_pattern", next((value for value in usual if value is not None), rank))
+    gain = 1.0
+    if rank is not None:
+        if not all(isinstance(each, int | float) and abs(each) < 1e30 for each in (alpha, rank)) or rank <= 0:
+            raise SourceError(f"{place} is damaged: the alpha or rank of {key} is not a number.")
+        gain = alpha / (math.sqrt(rank) if setting("use_rslora") else rank)
+    # LyCORIS shapes the norms as the weight, with one axis left.
+    # PEFT's are always by output, whatever their shape.
+    magnitude = parts.get("dora_scale")
+    by_input = bool(magnitude and len(magnitude.shape) > 1 and magnitude.shape[0] == 1)
+    return Module(key, network, name, update, gain, magnitude or parts.get("magnitude"), by_input)
 
 
 def _is_meant(place: Place, pattern: str, module: str) -> bool:

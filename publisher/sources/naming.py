@@ -48,6 +48,9 @@ _OPEN_CLIP_LAYER = {
     "c_fc": "fc1",
     "c_proj": "fc2",
 }
+# Tensors that files hold beside a network's own, and that drawing never needs.
+_VAE_TRAINING = ("loss.", "model_ema.", "discriminator.")
+_CLIP_IMAGE_SIDE = ("vision_model.", "visual.", "visual_projection.", "logit_scale", "attn_mask")
 _LAYER = re.compile(r"text_model\.encoder\.layers\.(\d{1,9})\.")
 
 
@@ -130,7 +133,7 @@ def vae_tensors(stored: Tensors, config: Mapping[str, Any]) -> Tensors:
         block, attention, inner = name.partition(".attentions.0.")
         if attention:
             tensors[block + attention + with_prefix_replaced(inner, _VAE_ATTENTION)] = as_linear(tensor)
-        elif name.startswith(("encoder.", "decoder.", "quant_conv.", "post_quant_conv.")):
+        elif not name.startswith(_VAE_TRAINING):
             tensors[name] = tensor
     return tensors
 
@@ -146,9 +149,22 @@ def _nested(stored: Tensors, prefix: str, inside: tuple[str, ...]) -> Tensors:
 
 
 def clip_tensors(stored: Tensors) -> Tensors:
+    """Without what serves only to compare text with images."""
     # A web UI that saves while textual inversion is hooked in leaves `wrapped` in a name.
-    unwrapped = {name.replace(".wrapped.", "."): tensor for name, tensor in stored.items()}
+    unwrapped = {
+        name.replace(".wrapped.", "."): tensor
+        for name, tensor in stored.items()
+        if not name.startswith(_CLIP_IMAGE_SIDE)
+    }
     return _nested(unwrapped, "text_model.", ("embeddings.", "encoder.", "final_layer_norm."))
+
+
+def for_clip_class(tensors: Tensors, class_name: str) -> Tensors:
+    """Without the projection of the pooled embedding, unless this class of CLIP has one."""
+    projects = class_name.endswith("Projection")
+    return {
+        name: tensor for name, tensor in tensors.items() if projects or not name.startswith("text_projection")
+    }
 
 
 def safety_checker_tensors(stored: Tensors) -> Tensors:
@@ -173,6 +189,6 @@ def open_clip_tensors(original: Tensors) -> Tensors:
     return clip_tensors(tensors)
 
 
-def first_layers(tensors: Mapping[str, Any], count: int) -> Tensors:
-    """A text encoder's tensors without those of its later layers."""
-    return {n: t for n, t in tensors.items() if not (layer := _LAYER.match(n)) or int(layer[1]) < count}
+def without_layers(tensors: Mapping[str, Any], layers: range) -> Tensors:
+    """A text encoder's tensors without those of some layers."""
+    return {n: t for n, t in tensors.items() if not (layer := _LAYER.match(n)) or int(layer[1]) not in layers}

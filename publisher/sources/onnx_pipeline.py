@@ -1,6 +1,5 @@
 """A pipeline that has been exported to ONNX already: its graphs, their data and its configs."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -10,9 +9,11 @@ from publisher.checkpoint import Checkpoint, Network
 from publisher.errors import SourceError
 from publisher.families import NETWORK_OF, ComponentName
 from publisher.recipe.spec import Recipe
-from publisher.sources import configs, layout
-from publisher.sources.configs import ABSENT, Blueprint, Config
+from publisher.sources import layout
+from publisher.sources.blueprint import Blueprint, fit_tokenizers, read_small_files
+from publisher.sources.config_files import Config, read_network_config
 from publisher.sources.pinning import family_place
+from publisher.sources.pipeline_index import ABSENT, CLASSES, class_in
 from publisher.sources.places import Place
 
 
@@ -25,7 +26,7 @@ class ExportedGraph:
     data: dict[str, Path]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Export(Checkpoint):
     """Its networks have configs and fingerprints; their tensors are in `graphs`."""
 
@@ -34,40 +35,37 @@ class Export(Checkpoint):
 
 def read_blueprint(folder: Place, family: str | None, config_folder: Place | None) -> Blueprint:
     """diffusers' own exports have no component configs, so those are borrowed, as for a single file."""
-    index = configs.read_index(folder)
-    index["_class_name"] = str(index.get("_class_name")).removeprefix("ORT").replace("Onnx", "")
-    configs.require_supported(folder, index)
-    blueprint = Blueprint(
-        index, {}, configs.read_scheduler(folder, index), configs.carried_files(folder, index)
-    )
+    blueprint = read_small_files(folder)
+    index = blueprint.index
     for component, network in NETWORK_OF.items():
         if not layout.graph_file(folder / component):
             # optimum lists the safety checker and exports none, and the card should say that it is gone.
             if network != "safety_checker" and network in index and network not in blueprint.configs:
                 index[network] = ABSENT
             continue
-        index[network] = ["diffusers", configs.CLASSES[network][0]]
+        index[network] = ["diffusers", CLASSES[network][0]]
         own = folder / component / layout.CONFIG
         if own.is_file():
-            config = configs.read_config(own)
+            config = read_network_config(own, network)
         elif network == "safety_checker":
             config = {"model_type": "clip"}
         else:
             described = config_folder or family_place(family or _likely_family(blueprint))
-            config = configs.read_config(described / network / layout.CONFIG)
+            config = read_network_config(described / network / layout.CONFIG, network)
         blueprint.configs[network] = config
     for half in ("vae_encoder", "vae_decoder"):
         index.pop(half, None)
     if "unet" not in blueprint.configs:
         raise SourceError(f"{folder} is an ONNX pipeline that lacks unet/model.onnx.")
+    fit_tokenizers(blueprint, folder)
     return blueprint
 
 
 def _likely_family(blueprint: Blueprint) -> str:
     """From the small files. The build holds the UNet's graph against the config that this leads to."""
-    if configs.class_in(blueprint.index, "tokenizer_2"):
-        return "sdxl-base" if configs.class_in(blueprint.index, "tokenizer") else "sdxl-refiner"
-    padding = json.loads(blueprint.files.get("tokenizer/special_tokens_map.json", b"{}")).get("pad_token")
+    if class_in(blueprint.index, "tokenizer_2"):
+        return "sdxl-base" if class_in(blueprint.index, "tokenizer") else "sdxl-refiner"
+    padding = blueprint.tokenizers["tokenizer"].special.get("pad_token") if blueprint.tokenizers else None
     if "!" in (padding, isinstance(padding, dict) and padding.get("content")):
         return "sd21" if blueprint.scheduler.get("prediction_type") == "v_prediction" else "sd21-base"
     return "sd15-inpaint" if "Inpaint" in blueprint.index["_class_name"] else "sd15"
@@ -90,7 +88,7 @@ def read_graphs(
             files = (model, *data.values())
             fingerprints.setdefault(NETWORK_OF[component], []).extend(file.fingerprint() for file in files)
     networks = {
-        name: Network(configs.CLASSES[name][0], network_configs[name], {}, key_of(hashes))
+        name: Network(CLASSES[name][0], network_configs[name], {}, key_of(hashes))
         for name, hashes in fingerprints.items()
     }
     return networks, graphs

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from publisher.artifact.manifest import AppliedLora, Lineage, Origin
+from publisher.artifact.manifest import AppliedEmbedding, AppliedLora, Lineage, Origin
 from publisher.cache import key_of
 from publisher.errors import SourceError
 from publisher.families import FAMILIES
@@ -30,10 +30,17 @@ def pin(recipe: Recipe) -> Lineage:
             config=_pin_config(source.config) if source.config else None,
             ema=source.ema,
             prediction_type=source.prediction_type,
+            zero_terminal_snr=source.zero_terminal_snr,
+            unet=pin_location(recipe.unet, ["unet"]) if recipe.unet else None,
             vae=pin_location(recipe.vae, ["vae"]) if recipe.vae else None,
             loras=tuple(AppliedLora(origin=pin_location(lora), scale=lora.scale) for lora in recipe.loras),
+            embeddings=tuple(
+                AppliedEmbedding(origin=pin_location(embedding), token=embedding.token)
+                for embedding in recipe.embeddings
+            ),
             clip_skip=recipe.clip_skip,
             scheduler=recipe.scheduler,
+            sampling=recipe.sampling,
             components=recipe.components,
             safety_checker=recipe.safety_checker,
         )
@@ -41,7 +48,7 @@ def pin(recipe: Recipe) -> Lineage:
 
 def source_networks(recipe: Recipe) -> set[str]:
     """The networks whose weights come from `source`."""
-    return layout.networks_wanted(recipe) - ({"vae"} if recipe.vae else set())
+    return layout.networks_wanted(recipe) - {name for name in ("unet", "vae") if getattr(recipe, name)}
 
 
 def _pin_config(folder: Path) -> Origin:
@@ -54,9 +61,11 @@ def _pin_config(folder: Path) -> Origin:
 
 def _fingerprint(place: Place, files: list[Place]) -> str:
     root = place.path.parent if place.is_file() else place.path
+    # A name can say how a model is sampled.
+    names = [str(file.path.relative_to(root)) for file in files] + layout.own_names(place)
     with ThreadPoolExecutor(4) as pool:
         hashes = list(pool.map(Place.fingerprint, files))
-    return key_of([str(file.path.relative_to(root)) for file in files], hashes)
+    return key_of(names, hashes)
 
 
 def pin_location(location: Location, networks: Collection[str] = ()) -> Origin:
@@ -133,4 +142,11 @@ def hub_place(repo: str, commit: str) -> Place:
 
 
 def family_place(family: str) -> Place:
-    return hub_place(FAMILIES[family].repo, FAMILIES[family].revision)
+    """The repository with a family's configs and tokenizer."""
+    try:
+        return hub_place(FAMILIES[family].repo, FAMILIES[family].revision)
+    except SourceError as error:
+        raise SourceError(
+            f"{error} It has this model's configs and tokenizer. To do without it, name a diffusers folder "
+            "that has them in `config`."
+        ) from None

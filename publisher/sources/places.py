@@ -39,8 +39,17 @@ class Store(ABC):
     def fingerprint(self, path: PurePosixPath) -> str:
         """Changes whenever the file's content could."""
 
+    @property
+    def name(self) -> str:
+        """The last part of the root's own name, such as a folder's or a repository's."""
+        return self.label(PurePosixPath()).replace("\\", "/").rstrip("/").rpartition("/")[2]
+
     def sha256(self, path: PurePosixPath) -> str:
         return hash_of(self.fetch(path), "sha256")
+
+    def link_target(self, path: PurePosixPath) -> Place | None:
+        """What the file is a symbolic link to, if it is one."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,11 @@ class Place:
 
     def is_file(self) -> bool:
         return self.store.is_file(self.path)
+
+    def aliases(self) -> list[Place]:
+        """The file under each name that leads to it: this one, then those that its links point to."""
+        target = self.store.link_target(self.path)
+        return [self, *(target.aliases() if target else ())]
 
     def children(self) -> list[Place]:
         # macOS leaves a `._NAME` beside each file on foreign disks and in archives.
@@ -132,6 +146,10 @@ class Folder(Store):
 
     def fingerprint(self, path: PurePosixPath) -> str:
         return hash_of(self.root / path, "xxh3")
+
+    def link_target(self, path: PurePosixPath) -> Place | None:
+        file = self.root / path
+        return local_place(file.parent / file.readlink()) if file.is_symlink() and file.is_file() else None
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A checkpoint in one file with the original tensor names, as trainers and merge tools leave it."""
+"""A checkpoint in one file as trainers and merge tools leave it: a whole pipeline, a UNet or a VAE."""
 
 import re
 from collections.abc import Collection
@@ -7,7 +7,9 @@ from publisher.cache import key_of
 from publisher.checkpoint import Network
 from publisher.errors import SourceError
 from publisher.sources import naming
-from publisher.sources.configs import ABSENT, Blueprint, Config, class_in
+from publisher.sources.blueprint import Blueprint
+from publisher.sources.config_files import Config
+from publisher.sources.pipeline_index import ABSENT, class_in
 from publisher.sources.places import Place
 from publisher.sources.tensors import Tensors, under
 from publisher.sources.weights_file import read_weights
@@ -15,11 +17,16 @@ from publisher.sources.weights_file import read_weights
 # Left by torch.compile, by DataParallel and by flattening a .ckpt.
 _WRAPPING = re.compile(r"^(state_dict\.|module\.)+|_orig_mod\.")
 _QUANTIZATION = re.compile(r"scaled_fp8|\.(scale_weight|weight_scale|absmax|quant_state|comfy_quant)\b")
+# These say how a model is sampled, or are tables that training derived from that.
+_MARKERS = re.compile(
+    r"v_pred|ztsnr|edm_(mean|std|vpred\..*)|betas|logvar|(sqrt|log|posterior)_\w+|alphas_\w+|denoiser\.sigmas"
+)
+_UNET_ENDS = ("output_blocks.", "up_blocks.")
+_LORA = re.compile(r"lora_(up|down|[AB])\b|lora\.(up|down)\.|hada_w1|lokr_w1")
 _OTHER_KINDS = {
-    r"lora_(up|down|[AB])\b|lora\.(up|down)\.|hada_w1|lokr_w1": "a LoRA. List it under `loras` in the recipe",
+    _LORA.pattern: "a LoRA. List it under `loras` in the recipe",
     r"input_hint_block|controlnet_cond_embedding": "a ControlNet, which is not supported",
-    r"^(emb_params|clip_[lg])$": "a textual inversion, not a checkpoint",
-    r"^down_blocks\.": "a lone UNet from a diffusers folder. Name the folder that holds model_index.json",
+    r"^(emb_params$|clip_[lg]$|string_to_param\.)": "a textual inversion. List it under `embeddings`",
     r"(double|joint)_blocks\.": "a Flux or Stable Diffusion 3 model, which is not supported",
 }
 
@@ -30,11 +37,15 @@ class SingleFile:
         self.place, self.metadata = place, contents.metadata
         self.tensors = {_WRAPPING.sub("", name): tensor for name, tensor in contents.tensors.items()}
         self.unet = under(self.tensors, "model.diffusion_model.", "diffusion_model.")
-        if not self.unet and any(name.startswith("output_blocks.") for name in self.tensors):
-            self.unet = self.tensors
-        if not any(name.startswith("output_blocks.") for name in self.unet):
+        bare = {name: tensor for name, tensor in self.tensors.items() if not _MARKERS.fullmatch(name)}
+        self.unet = self.unet or under(self.tensors, "unet.") or bare
+        # A LoRA's names can start as a UNet's do, but end otherwise.
+        if not any(
+            name.startswith(_UNET_ENDS) and not _LORA.search(name) and name.endswith(".weight")
+            for name in self.unet
+        ):
             self.unet = {}
-        self.vae = under(self.tensors, "first_stage_model.", "vae.") or self.tensors
+        self.vae = under(self.tensors, "first_stage_model.", "vae.") or bare
         if not any(name.startswith(("encoder.conv_in.", "decoder.conv_in.")) for name in self.vae):
             self.vae = {}
         self._refuse_other_kinds()
@@ -51,10 +62,23 @@ class SingleFile:
             examples = f" Its tensors have names such as {min(self.tensors)[:100]}." if self.tensors else ""
             raise SourceError(f"{self.place} has no Stable Diffusion 1, 2 or XL UNet.{examples}")
 
-    def unet_width(self, suffix: str) -> int | None:
+    def unet_width(self, *suffixes: str) -> int | None:
         """The input width of the first UNet weight whose name ends so."""
-        shapes = (tensor.shape for name, tensor in self.unet.items() if name.endswith(suffix))
+        shapes = (tensor.shape for name, tensor in self.unet.items() if f".{name}".endswith(suffixes))
         return next((shape[1] for shape in shapes if len(shape) > 1), None)
+
+    @property
+    def is_xl(self) -> bool:
+        """Whether its UNet is conditioned on more than the prompt's tokens and the timestep."""
+        return bool(self.unet_width(".label_emb.0.0.weight", ".add_embedding.linear_1.weight"))
+
+    @property
+    def has_text_encoder(self) -> bool:
+        return bool(under(self.tensors, "cond_stage_model.", "conditioner.embedders."))
+
+    def unet_network(self, config: Config, *, ema: bool) -> Network:
+        tensors = naming.unet_tensors(self._ema_unet() if ema else self.unet, config)
+        return Network("UNet2DConditionModel", config, tensors, key_of(self.place.fingerprint(), "unet", ema))
 
     def vae_network(self, config: Config) -> Network:
         if not self.vae:
@@ -74,20 +98,15 @@ class SingleFile:
             tensors = self._text_encoder(position, config, class_name)
             if not tensors and name in wanted:
                 raise SourceError(
-                    f"{self.place} has no {name}. Use the complete checkpoint, or list what it has in "
-                    "`components`."
+                    f"{self.place} has no {name}. Use the complete checkpoint. A lone UNet goes under "
+                    "`unet`, with its base model as `source`; `publisher init` writes that recipe."
                 )
             if not tensors:
                 blueprint.index[name] = ABSENT
             elif name in wanted:
                 networks[name] = Network(class_name, config, tensors, key_of(self.place.fingerprint(), name))
-        unet = self._ema_unet() if ema else self.unet
         if "unet" in wanted:
-            config = blueprint.configs["unet"]
-            fingerprint = key_of(self.place.fingerprint(), "unet", ema)
-            networks["unet"] = Network(
-                "UNet2DConditionModel", config, naming.unet_tensors(unet, config), fingerprint
-            )
+            networks["unet"] = self.unet_network(blueprint.configs["unet"], ema=ema)
         if "vae" in wanted and "vae" in blueprint.configs:
             networks["vae"] = self.vae_network(blueprint.configs["vae"])
         return networks
@@ -102,10 +121,11 @@ class SingleFile:
             naming.open_clip_tensors(under(stored, "model.")),
         ]
         tensors = max(candidates, key=lambda found: (_clip_width(found) == width, len(found)))
-        # SD2's files hold a last layer that the model never uses.
-        tensors = naming.first_layers(tensors, config.get("num_hidden_layers", 12))
-        kept = ("text_model.", "text_projection.") if class_name.endswith("Projection") else "text_model."
-        return {name: tensor for name, tensor in tensors.items() if name.startswith(kept)}
+        if tensors is candidates[1] and not class_name.endswith("Projection"):
+            # SD2's files hold a last layer that the model never uses.
+            layers = config.get("num_hidden_layers", 12)
+            tensors = naming.without_layers(tensors, range(layers, layers + 1))
+        return naming.for_clip_class(tensors, class_name)
 
     def _ema_unet(self) -> Tensors:
         """The EMA copy of a tensor has its name with the dots left out."""

@@ -1,10 +1,14 @@
 """A look at a source, for writing its recipe."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from publisher.recipe.spec import Source
-from publisher.sources import configs, detection, folders, layout, onnx_pipeline
+from publisher import schedulers
+from publisher.recipe.spec import Sampling, Source
+from publisher.sources import detection, folders, layout, onnx_pipeline, presets, sampling
 from publisher.sources.archives import unpacked
+from publisher.sources.blueprint import Blueprint, family_of, read_blueprint
+from publisher.sources.description import Claim, Description, describe_file, describe_name
 from publisher.sources.known import FAMILY_BY_SHA256
 from publisher.sources.pinning import locate, pin_location
 from publisher.sources.places import Place, local_place, reporting_file_errors
@@ -14,7 +18,10 @@ from publisher.sources.tensors import under
 
 @dataclass(frozen=True)
 class Survey:
-    """`source` is pinned. `family` is None for a lone VAE; `license` is the one that the Hub shows."""
+    """`source` is pinned. `family` is None for a lone VAE; `license` is the one that the Hub shows.
+
+    `settings` are the recipe's fields that the source implies, and `reason` says why it implies them.
+    """
 
     source: Source
     family: str | None
@@ -22,6 +29,8 @@ class Survey:
     has_vae: bool = True
     has_text_encoder: bool = True
     has_ema: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)
+    reason: str | None = None
 
 
 def survey(source: Source) -> Survey:
@@ -45,16 +54,46 @@ def survey(source: Source) -> Survey:
         config_folder = local_place(source.config) if source.config else None
         if place.is_file():
             return _survey_file(SingleFile(place), source, config_folder, stated_license)
-        return Survey(source, _family_of_folder(place, source, config_folder), stated_license)
+        return _survey_folder(place, source, config_folder, stated_license)
 
 
-def _family_of_folder(folder: Place, source: Source, config_folder: Place | None) -> str | None:
+def _with_settings(found: Survey, place: Place, said: Description, blueprint: Blueprint | None) -> Survey:
+    """A folder's `blueprint` has a scheduler of its own, which the settings leave alone where it suits."""
+    claim = said.preset
+    for name in layout.own_names(place):
+        if not claim and (preset := presets.suggested_by_name(name)):
+            claim = Claim(preset, "so its name suggests; see its author's page for the settings")
+    settings: dict[str, Any] = {}
+    if claim and not (blueprint and sampling.suits(blueprint.scheduler, claim.value)):
+        settings["scheduler"] = claim.value.scheduler
+    size = Sampling(size=said.size.value) if said.size else Sampling()
+    own = size.over(claim.value.sampling if claim else Sampling()).given()
+    if "size" in own:
+        own["size"] = "{}x{}".format(*own["size"])
+    settings |= {"sampling": own} if own else {}
+    if said.clip_skip and said.clip_skip.value > 1 and (found.family or "").startswith("sd1"):
+        settings["clip_skip"] = said.clip_skip.value
+    return replace(
+        found, settings=settings, reason=f"It is {claim.value.title}: {claim.evidence}." if claim else None
+    )
+
+
+def _survey_folder(
+    folder: Place, source: Source, config_folder: Place | None, stated_license: str | None
+) -> Survey:
     if not layout.is_pipeline(folder):
         folders.read_vae_config(folder)
-        return None
+        return Survey(source, None, stated_license)
     if layout.is_export(folder):
-        return configs.family_of(onnx_pipeline.read_blueprint(folder, source.family, config_folder))
-    return configs.family_of(configs.read_blueprint(folder, safety_checker=False))
+        blueprint = onnx_pipeline.read_blueprint(folder, source.family, config_folder)
+    else:
+        blueprint = read_blueprint(folder, safety_checker=False)
+    said = sampling.with_guidance_projection(
+        describe_name(folder), blueprint.configs["unet"].get("time_cond_proj_dim")
+    )
+    if not said.preset and blueprint.scheduler["_class_name"] in schedulers.CONSISTENCY_CLASSES:
+        said = replace(said, preset=Claim(presets.LCM, "its scheduler says so"))
+    return _with_settings(Survey(source, family_of(blueprint), stated_license), folder, said, blueprint)
 
 
 def _survey_file(
@@ -64,16 +103,24 @@ def _survey_file(
         if not source.family:
             detection.lone_vae_config(file, source, config_folder)
         return Survey(source, None, stated_license)
+    said = sampling.with_guidance_projection(describe_file(file), file.unet_width(".cond_proj.weight"))
     if config_folder:
-        family = configs.family_of(detection.blueprint_for(file, source, config_folder)[0])
+        family = family_of(detection.blueprint_for(file, source, config_folder)[0])
+        said = replace(said, size=None)
     else:
         family = detection.detect_family(file, source)
         source = source.model_copy(update={"family": family})
-    return Survey(
-        source,
+        if said.preset and said.preset.value is presets.TURBO:
+            said = replace(said, size=Claim(presets.TURBO_SIZE, said.preset.evidence))
+    stated: dict[str, Any] = {"zero_terminal_snr": True} if said.zero_snr else {}
+    if said.prediction and said.prediction.value in ("v_prediction", "sample"):
+        stated["prediction_type"] = said.prediction.value
+    found = Survey(
+        source.model_copy(update=stated),
         family,
         stated_license,
-        has_vae=bool(file.vae),
-        has_text_encoder=bool(under(file.tensors, "cond_stage_model.", "conditioner.embedders.")),
+        has_vae=bool(file.vae or layout.web_ui_vae(file.place)),
+        has_text_encoder=file.has_text_encoder,
         has_ema=bool(under(file.tensors, "model_ema.diffusion_model")),
     )
+    return _with_settings(found, file.place, said, None)

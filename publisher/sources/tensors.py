@@ -1,6 +1,7 @@
 """Tensors where they lie in a file, and lazy views of them."""
 
 import math
+import re
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from os import fstat
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import ml_dtypes
 import numpy as np
@@ -18,6 +19,7 @@ from publisher.checkpoint import StoredTensor
 from publisher.errors import SourceError
 from publisher.sources.hashes import state_of
 from publisher.sources.places import reporting_file_errors
+from publisher.sources.zeros import has_hole
 
 MAX_HEADER_SIZE = 32 * 10**6
 MAX_RANK = 8
@@ -38,13 +40,21 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 
 
+class DamagedTensorError(SourceError):
+    """One tensor's values are ruined, and the rest of its file may be sound."""
+
+
 @dataclass(frozen=True)
 class WeightsFile:
-    """`state` is the file's when its header was read."""
+    """`state` is the file's when its header was read.
+
+    `may_be_zero` matches the weights that may be all zeros.
+    """
 
     path: Path
     label: str
-    state: tuple[int, int, int]
+    state: tuple[int, ...]
+    may_be_zero: re.Pattern[str] | None = None
 
     @property
     def size(self) -> int:
@@ -60,7 +70,10 @@ class WeightsFile:
 
 @dataclass(frozen=True)
 class Contents:
-    """What a weights file holds. `metadata` is the text in a safetensors header."""
+    """What a weights file holds.
+
+    `metadata` is the text in a safetensors header, or beside a pickle's tensors.
+    """
 
     label: str
     tensors: Tensors
@@ -87,9 +100,30 @@ class Extent:
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
     def stored(self) -> StoredTensor:
-        return StoredTensor(self.shape, self.read)
+        is_plain = self.dtype in ("F32", "F16") and self.strides is None and self.span > 0
+        is_aligned = is_plain and self.offset % DTYPES[self.dtype].itemsize == 0
+        return StoredTensor(self.shape, self.read, self._map if is_aligned else None)
+
+    def _map(self) -> Array:
+        with reporting_file_errors(), self.file.path.open("rb") as handle:
+            self._require_unchanged(handle)
+            return np.memmap(handle, DTYPES[self.dtype], "c", self.offset, (self.span,)).reshape(self.shape)
+
+    def _require_unchanged(self, handle: BinaryIO) -> None:
+        if state_of(fstat(handle.fileno())) != self.file.state:
+            raise SourceError(f"{self.file.label} has changed since this command began. Run it again.")
 
     def read(self) -> Array:
+        array = self._read()
+        may_be_zero = bool(self.file.may_be_zero and self.file.may_be_zero.search(self.name))
+        if has_hole(self.name, array, may_be_zero=may_be_zero):
+            raise DamagedTensorError(
+                f"{self.file.label} has a stretch of zeros in {self.name}, as an unfinished download has. "
+                "Download or copy it again."
+            )
+        return array
+
+    def _read(self) -> Array:
         # Integers pass only as scalars, which is how some trainers store a LoRA's alpha.
         is_float = self.dtype.startswith(("F", "BF"))
         if self.dtype not in DTYPES or (not is_float and math.prod(self.shape) > 1):
@@ -111,8 +145,6 @@ class Extent:
     def _fill(self, buffer: memoryview) -> None:
         # A handle of its own makes each read safe across threads and processes on every system.
         with reporting_file_errors(), self.file.path.open("rb") as handle:
-            if state_of(fstat(handle.fileno())) != self.file.state:
-                raise SourceError(f"{self.file.label} has changed since this command began. Run it again.")
             if self.member is None:
                 handle.seek(self.offset)
                 count = handle.readinto(buffer)
@@ -123,6 +155,8 @@ class Extent:
                         count = member.readinto(buffer)  # type: ignore[attr-defined]
                 except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
                     raise self.file.damaged(str(error)) from None
+            # After the read, so that an edit during it counts too.
+            self._require_unchanged(handle)
         if count != len(buffer):
             raise self.file.truncated()
 

@@ -118,6 +118,17 @@ def _items(value: Any) -> dict[str, Any]:
 def _contents(file: WeightsFile, root: Any, storages: Mapping[str, _Storage]) -> Contents:
     """Merge tools leave weights both beside and inside `state_dict`; loaders take the inner ones."""
     levels = [_items(root)]
+    # A textual inversion keeps its token as `name`, and its vectors one level down or as the whole file.
+    metadata = {name: value for name, value in levels[0].items() if isinstance(value, str)}
+    if bare := _extent(file, "emb_params", root, storages):
+        return Contents(file.label, {bare.name: bare.stored()})
+    if vectors := _items(levels[0].get("string_to_param")):
+        levels = [
+            {
+                f"string_to_param.{key}": value
+                for key, value in _items(vectors.get("_parameters", vectors)).items()
+            }
+        ]
     while len(levels) < 4 and (
         inner := next(filter(None, map(_items, map(levels[-1].get, _WRAPPERS))), None)
     ):
@@ -125,7 +136,7 @@ def _contents(file: WeightsFile, root: Any, storages: Mapping[str, _Storage]) ->
     for level in reversed(levels):
         extents = (_extent(file, name, value, storages) for name, value in level.items())
         if tensors := {extent.name: extent.stored() for extent in extents if extent}:
-            return Contents(file.label, tensors)
+            return Contents(file.label, tensors, metadata)
     raise SourceError(
         f"{file.label} holds no named tensors. If it is a pickled model, save that model's state_dict()."
     )

@@ -1,6 +1,7 @@
 """Opening a weights file by its content, since names and suffixes are often wrong."""
 
 import math
+import re
 
 from publisher.errors import SourceError
 from publisher.sources import torch_file
@@ -18,10 +19,13 @@ _IMPOSTORS = {
 }
 
 
-def read_weights(place: Place) -> Contents:
-    """Reads the names and shapes; no tensor's data."""
+def read_weights(place: Place, may_be_zero: re.Pattern[str] | None = None) -> Contents:
+    """Reads the names and shapes; no tensor's data.
+
+    `may_be_zero` matches the weights that may be all zeros.
+    """
     path = place.fetch()
-    file = WeightsFile(path, str(place), state_of(path.stat()))
+    file = WeightsFile(path, str(place), state_of(path.stat()), may_be_zero)
     with path.open("rb") as handle:
         start = handle.read(64)
     if start.startswith(torch_file.ZIP_MAGIC):
@@ -32,6 +36,10 @@ def read_weights(place: Place) -> Contents:
         return _read_safetensors(file, int.from_bytes(start[:8], "little"))
     if not start:
         raise SourceError(f"{place} is empty. Download or copy it again.")
+    if not start.strip(b"\0"):
+        raise SourceError(
+            f"{place} starts with a stretch of zeros, as an unfinished download does. Download it again."
+        )
     kinds = (kind for magic, kind in _IMPOSTORS.items() if start.lstrip().startswith(magic))
     raise SourceError(
         f"{place} is {next(kinds, 'not a checkpoint: neither safetensors nor a PyTorch file')}."

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from publisher.checkpoint import StoredTensor
 from publisher.errors import BuildError, SourceError
-from publisher.template import Weight
-from publisher.weights.int8 import in_steps, int8_steps
+from publisher.template import Template, Weight
+from publisher.weights.int8 import in_steps, int8_steps, per_step
 
 Array = NDArray[Any]
 
@@ -34,7 +34,7 @@ def _caster(source: np.dtype[Any], result: np.dtype[Any]) -> Any:
     )
 
 
-def _cast(array: Array, dtype: np.dtype[Any]) -> Array:
+def cast(array: Array, dtype: np.dtype[Any]) -> Array:
     if {array.dtype.name, dtype.name} != {"float16", "float32"} or not array.ndim:
         with np.errstate(over="ignore", invalid="ignore"):
             return array.astype(dtype, copy=False)
@@ -66,16 +66,18 @@ def _arithmetic(weight: Weight, first: Array, *others: Array) -> Array:
             return first + others[0]
         case "int8_steps":
             return int8_steps(first)
+        case "per_step":
+            return per_step(first, others[0])
     return in_steps(first, others[0])
 
 
 def _compute(weight: Weight, tensors: Mapping[str, StoredTensor], dtype: np.dtype[Any]) -> Array:
     """Moves data in the final type, and does arithmetic in fp32."""
     if weight.op == "load":
-        return _cast(tensors[weight.name].read(), dtype)
-    if weight.op in ("scale", "sum", "int8_steps", "in_steps"):
+        return cast(tensors[weight.name].read(), dtype)
+    if weight.op in ("scale", "sum", "int8_steps", "in_steps", "per_step"):
         first, *others = (_compute(operand, tensors, np.dtype(np.float32)) for operand in weight.operands)
-        return _cast(_arithmetic(weight, first, *others), dtype)
+        return cast(_arithmetic(weight, first, *others), dtype)
     operands = [_compute(operand, tensors, dtype) for operand in weight.operands]
     match weight.op:
         case "rows":
@@ -122,9 +124,9 @@ def evaluate(weight: Weight, tensors: Mapping[str, StoredTensor], dtype: np.dtyp
     )
 
 
-def require_tensors(weights: Mapping[str, Weight], tensors: Mapping[str, StoredTensor], network: str) -> None:
-    """Report all that is missing or misshapen at once, before any of it is read."""
-    wanted = {load.name: load.shape for weight in weights.values() for load in weight.loads()}
+def require_tensors(template: Template, tensors: Mapping[str, StoredTensor], network: str) -> None:
+    """Report all that is missing, misshapen or surplus at once, before any of it is read."""
+    wanted = {load.name: load.shape for weight in template.weights.values() for load in weight.loads()}
     problems = [
         f"{name} is missing"
         if name not in tensors
@@ -132,15 +134,13 @@ def require_tensors(weights: Mapping[str, Weight], tensors: Mapping[str, StoredT
         for name, shape in wanted.items()
         if name not in tensors or tuple(tensors[name].shape) != shape
     ]
-    if network == "unet":
-        # Layers that the config lacks would be dropped in silence, and the reference would drop them too.
-        roots = {name.partition(".")[0] for name in wanted} | {"add_embedding"}
-        surplus = (name for name in tensors if name not in wanted and name.partition(".")[0] in roots)
-        problems += [f"{name} has no layer" for name in surplus if name.endswith((".weight", ".bias"))]
+    # Layers that the config lacks would be dropped in silence, and the reference would drop them too.
+    known = set(template.parameters)
+    problems += [f"{name[:200]} has no layer" for name in tensors if name not in known]
     if problems:
         more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
         raise SourceError(
-            f"The weights of {network} do not match its config: {'; '.join(problems[:5])}{more}. "
+            f"The weights of {network} do not match its config.json: {'; '.join(problems[:5])}{more}. "
             "Check that the weights and the config belong to the same model; "
             "a distilled or modified UNet in a single file needs `config:`."
         )

@@ -19,7 +19,12 @@ def int8_steps(matrix: NDArray[Any]) -> NDArray[np.float32]:
     return np.maximum(np.max(ends, axis=0) / np.float32(127), _SMALLEST_STEP).astype(np.float32)  # type: ignore[no-any-return]
 
 
+def per_step(array: NDArray[Any], steps: NDArray[Any]) -> NDArray[Any]:
+    """`steps` has one entry for each row."""
+    return array / steps.reshape(-1, *[1] * (array.ndim - 1))  # type: ignore[no-any-return]
+
+
 def in_steps(array: NDArray[Any], steps: NDArray[Any]) -> NDArray[Any]:
-    """Whole numbers, still as floats. `steps` has one entry for each row."""
-    counts = array / steps.reshape(-1, *[1] * (array.ndim - 1))
+    """Whole numbers, still as floats."""
+    counts = per_step(array, steps)
     return np.rint(counts, out=counts)  # type: ignore[no-any-return]

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from publisher.builder import int8
+from publisher.builder import calibration, int8
 from publisher.errors import BuildError, CheckError
 from publisher.template import ActivationGrids
 from tests import models
@@ -68,3 +68,35 @@ def test_the_gate_refuses_a_calibration_that_does_not_hold(tiny, tmp_path, monke
     monkeypatch.setattr(int8, "quantized", clipping)
     with pytest.raises(CheckError, match="int8 allows 6e-02"):
         build(tmp_path, tiny("sd15"), INT8, **PARTS)
+
+
+@pytest.mark.parametrize(
+    ("fields", "timesteps", "rows"),
+    [
+        ({}, [999, 799, 599, 399, 199], 4),
+        (
+            {"scheduler": "euler-a", "sampling": {"steps": 1, "guidance": 0, "spacing": "trailing"}},
+            [999, 749, 499, 249],
+            2,
+        ),
+        ({"scheduler": "lcm", "sampling": {"steps": 5, "guidance": 1.5}}, [999, 799, 599, 399, 199], 4),
+    ],
+)
+def test_calibration_samples_as_the_model_does(tiny, tmp_path, monkeypatch, fields, timesteps, rows):
+    seen, call = [], calibration.call
+
+    def noting(component, module, inputs):
+        seen.append((float(inputs["timestep"][0]), len(inputs["sample"])))
+        return call(component, module, inputs)
+
+    monkeypatch.setattr(calibration, "call", noting)
+    build(tmp_path, tiny("sd15"), INT8, check="none", rebuild=True, **PARTS, **fields)
+    assert seen[:-3] == [(timestep, rows) for timestep in timesteps]
+
+
+def test_the_negative_prompt_and_the_guidance_reach_the_calibration(tiny, tmp_path):
+    artifacts = (
+        manifest_of(build(tmp_path, tiny("sd15"), INT8, check="none", sampling=sampling, **PARTS))
+        for sampling in ({}, {"negative_prompt": "zzz zzz"}, {"guidance": 20})
+    )
+    assert len({manifest["files"]["unet/model.onnx"]["sha256"] for manifest in artifacts}) == 3

@@ -9,6 +9,7 @@ import pytest
 import publisher
 from publisher.builder import job, specs, widening
 from publisher.checks import gate
+from publisher.checks.headroom import ACTIVATION_LIMIT, ShortOfHeadroom
 from publisher.checks.runs import EmulatedGraph
 from publisher.errors import CheckError, PublisherError
 from publisher.targets import TARGETS
@@ -144,7 +145,7 @@ def test_a_unet_short_of_headroom_is_made_safe_and_the_card_says_how(tiny, tmp_p
     source = changed_copy(tiny("sd15"), tmp_path / "source", UNET_FILE, amplify)
     artifact = build(tmp_path, source, {"precision": "fp16", "target": "cuda"}, components=["unet"])
     unet = manifest_of(artifact)["components"]["unet"]
-    assert unet["check"]["peak_activation"] < gate.ACTIVATION_LIMIT
+    assert unet["check"]["peak_activation"] < ACTIVATION_LIMIT
     (safeguard,) = unet["safeguards"]
     assert "mid_block.resnets.0" in safeguard and "down_blocks" not in safeguard
     assert "Kept in fp32 because activations reached" in (artifact / "README.md").read_text("utf-8")
@@ -171,7 +172,7 @@ def test_rescaling_saves_a_vae_that_a_plain_cast_would_not(tiny, tmp_path, monke
             component["safeguards"]
         )
     plain_cast(monkeypatch)
-    with pytest.raises(gate.ShortOfHeadroom, match="pictures would come out black"):
+    with pytest.raises(ShortOfHeadroom, match="pictures would come out black"):
         build(tmp_path, source, variant)
 
 
@@ -203,8 +204,8 @@ def test_the_real_sdxl_vae_in_fp16(tmp_path, monkeypatch):
     with no_grad():
         expected = AutoencoderKL.from_pretrained(source)(tensor(photograph)).sample.numpy()
     assert gate.psnr(ours, expected) >= 50
-    assert max(*encoder.peaks.values(), *decoder.peaks.values()) < gate.ACTIVATION_LIMIT
+    assert max(*encoder.peaks.values(), *decoder.peaks.values()) < ACTIVATION_LIMIT
 
     plain_cast(monkeypatch)
-    with pytest.raises(gate.ShortOfHeadroom):
+    with pytest.raises(ShortOfHeadroom):
         build(tmp_path, source, variant)

@@ -1,10 +1,13 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
+from diffusers import DPMSolverMultistepScheduler
 from PIL import Image
 
+import publisher
 from publisher.artifact.folder import read_manifest
 from publisher.cli.main import main
 from tests.drawing import (
@@ -42,6 +45,94 @@ def opened(path):
     with Image.open(path) as picture:
         picture.load()
     return picture
+
+
+def masked(drawn):
+    return np.where(np.asarray(mask())[..., None], drawn, photo())
+
+
+@pytest.mark.parametrize(
+    ("family", "size"), [("sd15", (64, 64)), ("sd15-inpaint", (70, 61)), ("sdxl-base", (300, 200))]
+)
+def test_inpainting_keeps_every_pixel_that_the_mask_leaves_black(tiny, generate, family, size):
+    photo(*size).save("photo.png")
+    mask(*size).save("mask.png")
+    generate(built(tiny(family)), "--image", "photo.png", "--mask", "mask.png")
+    changed = (np.asarray(opened("out.png")) != np.asarray(photo(*size))).any(axis=-1)
+    white = np.asarray(mask(*size)) > 0
+    assert not changed[~white].any() and changed[white].mean() > 0.99
+
+
+def test_the_models_settings_are_the_defaults_and_options_overrule_them(tiny, tmp_path, generate):
+    sampling = {"steps": 2, "guidance": 3, "negative_prompt": "fog", "size": "72x64", "sigmas": "karras"}
+    recipe = write_recipe(
+        tmp_path / "r.yaml", tiny("sd21"), {"v": {}}, scheduler="DPM++ 2M SDE", sampling=sampling
+    )
+    folder = publisher.build(recipe, tmp_path / "out", check="none")["v"]
+    options = {"algorithm_type": "sde-dpmsolver++", "use_karras_sigmas": True}
+    scheduler = DPMSolverMultistepScheduler.from_pretrained(tiny("sd21") / "scheduler", **options)
+    theirs = torch_pipeline(tiny("sd21"), scheduler=scheduler)
+
+    result = CliRunner().invoke(
+        main, ["generate", str(folder), "--prompt", PROMPT, "--seed", "7", "-o", "own.png"]
+    )
+    assert result.exit_code == 0, result.output
+    (expected,) = draw(
+        theirs, num_inference_steps=2, guidance_scale=3, negative_prompt="fog", width=72, height=64
+    )
+    assert psnr(opened("own.png"), expected) > SAME_IN_FP32
+    assert opened("own.png").text["scheduler"] == "dpm++-2m-sde-karras"
+    loaded = publisher.load_pipeline(folder)(PROMPT, generator=torch.Generator().manual_seed(7))
+    assert psnr(loaded.images[0], expected) > SAME_IN_FP32
+
+    generate(
+        folder,
+        "--guidance",
+        5,
+        "--negative-prompt",
+        "",
+        "--size",
+        "64",
+        "--sigmas",
+        "normal",
+        "--spacing",
+        "trailing",
+    )
+    theirs.scheduler = type(scheduler).from_pretrained(
+        tiny("sd21") / "scheduler", algorithm_type="sde-dpmsolver++", timestep_spacing="trailing"
+    )
+    assert psnr(opened("out.png"), draw(theirs, guidance_scale=5)[0]) > SAME_IN_FP32
+
+
+def test_a_model_of_one_step_still_takes_a_step_from_a_picture(tiny, tmp_path, generate):
+    recipe = write_recipe(
+        tmp_path / "r.yaml", tiny("sdxl-base"), {"v": {}}, sampling={"steps": 1, "guidance": 0}
+    )
+    folder = publisher.build(recipe, tmp_path / "out", check="none")["v"]
+    arguments = [
+        "--prompt",
+        "a",
+        "--negative-prompt",
+        "b",
+        "--image",
+        "photo.png",
+        "--strength",
+        "0.5",
+        "-o",
+        "a.png",
+    ]
+    result = CliRunner().invoke(main, ["generate", str(folder), *arguments])
+    assert opened("a.png").text["steps"] == "2"
+    assert "negative prompt has no effect" in result.stderr
+
+
+def test_weights_are_read_only_when_asked_for(tiny, generate):
+    def drawn(prompt, *options):
+        generate(built(tiny("sd15")), "--prompt", prompt, *options)
+        return opened("out.png").tobytes()
+
+    assert drawn("the (cat:1.0)", "--weighted") == drawn("the cat") != drawn("the (cat:1.0)")
+    assert drawn("the (cat:1.5)", "--weighted") != drawn("the cat")
 
 
 def test_from_a_hub_tag_to_torchs_picture(tiny, hub, generate, tmp_path):
@@ -90,7 +181,8 @@ def test_each_picture_of_a_batch_is_that_of_its_own_seed(tiny, generate, class_n
     theirs = torch_pipeline(tiny("sd15"), class_name)
     for path, seed in (("out-1.png", 7), ("out-2.png", 8)):
         assert opened(path).text["seed"] == str(seed)
-        assert psnr(opened(path), draw(theirs, seed, **arguments)[0]) > SAME_IN_FP32
+        (expected,) = draw(theirs, seed, **arguments)
+        assert psnr(opened(path), masked(expected) if "mask_image" in arguments else expected) > SAME_IN_FP32
 
 
 @pytest.mark.parametrize("inpainting", [False, True])
@@ -111,7 +203,7 @@ def test_sdxl_with_its_refiner(tiny, generate, inpainting):
     (expected,) = draw(
         torch_pipeline(tiny("sdxl-refiner"), class_name), image=latents, denoising_start=0.5, **second
     )
-    assert psnr(opened("out.png"), expected) > SAME_IN_FP32
+    assert psnr(opened("out.png"), masked(expected) if inpainting else expected) > SAME_IN_FP32
     assert read_manifest(built(tiny("sdxl-refiner"))).digest in opened("out.png").text["refiner"]
 
 

@@ -188,7 +188,7 @@ def test_signatures_are_those_that_consumers_load():
 @pytest.mark.parametrize(
     ("config", "settings", "error", "message"),
     [
-        ({"num_class_embeds": 10}, {}, BuildError, "num_class_embeds: 10"),
+        ({"num_class_embeds": 10}, {}, BuildError, "num_class_embeds"),
         ({"time_embedding_type": "fourier"}, {}, BuildError, "cannot export"),
         ({"layers_per_block": [1]}, {}, SourceError, "does not describe a UNet2DConditionModel"),
         ({}, {"precision": "fp16", "keep_fp32": ("conv_otu",)}, BuildError, "no module 'conv_otu'.*conv_out"),

@@ -81,7 +81,7 @@ variants:
     )
     assert recipe.vae == Location(repo="acme/vae", revision="1.10", file="vae.pt")
     assert recipe.loras == (Lora(url="https://example.org/a?b=c", sha256=SHA, scale=-0.5),)
-    assert (recipe.clip_skip, recipe.scheduler) == (2, "EulerAncestralDiscreteScheduler")
+    assert (recipe.clip_skip, recipe.scheduler) == (2, "euler-a")
     assert recipe.components == ("unet", "vae_decoder", "vae_encoder")
     assert (recipe.safety_checker, recipe.shard_size) == (False, 1_500_000_000)
     assert recipe.calibration_prompts == ("no",)
@@ -158,7 +158,8 @@ variants:
         "and start and end with a letter or digit.",
         "  r.yaml:3: `license` is given twice; the first is on line 2.",
         "  r.yaml:6: source.revison: unknown field. Did you mean revision? "
-        "Choose from: repo, revision, file, path, url, sha256, family, config, ema, prediction_type.",
+        "Choose from: repo, revision, file, path, url, sha256, family, config, ema, prediction_type, "
+        "zero_terminal_snr.",
         "  r.yaml:8: variants.a.precision: `fp64` is not known. Did you mean fp16? "
         "Choose from: fp32, fp16, int8.",
         "  r.yaml:11: variants.b.opset: the cuda target takes opsets 14 to 18, not 21.",

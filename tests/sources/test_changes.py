@@ -7,18 +7,19 @@ import transformers
 
 from publisher import sources
 from publisher.errors import SourceError
-from publisher.recipe.vocabulary import SCHEDULERS
-from publisher.sources import changes
+from publisher.sources.known import POST_QUANT_CONV
 from tests import models
 from tests.sources.support import (
     arrays_of,
     assert_holds,
+    copy_of,
     opened,
     original_checkpoint,
     original_vae,
     recipe_of,
     save,
     scheduler_of,
+    weights_in,
 )
 
 
@@ -70,23 +71,9 @@ def test_clip_skip_that_cannot_be_built_in_is_refused(tiny):
         opened(tiny("sd15"), clip_skip=4)
 
 
-@pytest.mark.parametrize("class_name", SCHEDULERS.values())
-def test_another_scheduler_keeps_the_noise_schedule(tiny, class_name):
-    checkpoint = opened(tiny("sd21"), scheduler=class_name)
-    assert checkpoint.index["scheduler"] == ["diffusers", class_name]
-    scheduler = getattr(diffusers, class_name).from_config(scheduler_of(checkpoint))
-    assert scheduler.config.prediction_type == "v_prediction"
-    assert not scheduler.config.get("clip_sample")
-    assert torch.equal(
-        scheduler.betas, diffusers.DDIMScheduler.from_pretrained(tiny("sd21") / "scheduler").betas
-    )
-    takes_zero_snr = "rescale_betas_zero_snr" in scheduler.config
-    assert takes_zero_snr == (class_name in changes._ZERO_SNR_SCHEDULERS)
-
-
 def test_every_change_is_in_the_lineage(tiny, tmp_path):
     lora = save({"x": torch.ones(1)}, tmp_path / "style.safetensors")
-    fields = {"clip_skip": 2, "scheduler": "DDIMScheduler", "components": ("unet",), "safety_checker": False}
+    fields = {"clip_skip": 2, "scheduler": "ddim", "components": ("unet",), "safety_checker": False}
     recipe = recipe_of(
         tiny("sd15"), vae={"path": tiny("vae")}, loras=[{"path": lora, "scale": 0.5}], **fields
     )
@@ -94,3 +81,59 @@ def test_every_change_is_in_the_lineage(tiny, tmp_path):
     assert {name: getattr(lineage, name) for name in fields} == fields
     assert (lineage.vae.name, lineage.loras[0].origin.name) == ("vae", "style.safetensors")
     assert (lineage.loras[0].scale, len(lineage.loras[0].origin.sha256)) == (0.5, 64)
+
+
+@pytest.mark.parametrize(("family", "donor"), [("sdxl-base", "sd15"), ("sd15", "sdxl-base")])
+def test_a_vae_file_of_another_family_is_told_by_its_unet_or_its_weights(tiny, tmp_path, family, donor):
+    bare = original_vae(tiny(donor) / "vae")
+    bare["post_quant_conv.weight"] = torch.tensor(POST_QUANT_CONV[donor]).reshape(4, 4, 1, 1).half()
+    for tensors in (original_checkpoint(tiny(donor)), bare):
+        vae = {"path": save(tensors, tmp_path / "vae.safetensors")}
+        with pytest.raises(SourceError, match="is a VAE for other models"):
+            opened(tiny(family), vae=vae)
+        opened(tiny(donor), vae=vae)
+
+
+@pytest.mark.parametrize("form", ["folder", "pipeline", "diffusers file", "original file", "checkpoint"])
+def test_a_unet_is_swapped_in_from_any_form(tiny, tmp_path, form):
+    donor = models.make_pipeline("sdxl-base", tmp_path / "sdxl-donor", seed=1)
+    whole = original_checkpoint(donor)
+    path = {
+        "folder": lambda: donor / "unet",
+        "pipeline": lambda: donor,
+        "diffusers file": lambda: save(weights_in(donor / "unet"), tmp_path / "fast.safetensors"),
+        "original file": lambda: save(
+            {n[22:]: t for n, t in whole.items() if n[:6] == "model."}, tmp_path / "a.ckpt"
+        ),
+        "checkpoint": lambda: save(whole, tmp_path / "model.safetensors"),
+    }[form]()
+    source = copy_of(tiny("sdxl-base"), tmp_path)
+    (source / "unet" / models.DIFFUSERS_WEIGHTS).unlink()
+    swapped = opened(source, unet={"path": path})
+    assert_holds(swapped.networks["unet"], diffusers.UNet2DConditionModel.from_pretrained(donor / "unet"))
+    assert swapped.networks["vae"].fingerprint == opened(tiny("sdxl-base")).networks["vae"].fingerprint
+
+
+@pytest.mark.parametrize("as_file", [True, False])
+def test_a_swapped_unet_brings_its_own_inputs(tiny, tmp_path, as_file):
+    def swapped(**config):
+        donor = models.make_pipeline("sd15", tmp_path / str(len(config)), unet=config) / "unet"
+        return opened(
+            tiny("sd15"), unet={"path": save(weights_in(donor), tmp_path / "u.pt") if as_file else donor}
+        )
+
+    assert swapped(in_channels=9).index["_class_name"] == "StableDiffusionInpaintPipeline"
+    guided = swapped(time_cond_proj_dim=16, in_channels=4)
+    assert (guided.index["scheduler"][1], guided.networks["unet"].config["time_cond_proj_dim"]) == (
+        "LCMScheduler",
+        16,
+    )
+    with pytest.raises(SourceError, match=r"other models|text features of width 48"):
+        swapped(cross_attention_dim=48, in_channels=4, out_channels=4)
+
+
+def test_a_swapped_unets_markers_count(tiny, tmp_path):
+    unet = save(weights_in(tiny("sd15") / "unet") | {"v_pred": torch.ones(0)}, tmp_path / "a.safetensors")
+    checkpoint = opened(tiny("sd15"), unet={"path": unet})
+    assert scheduler_of(checkpoint)["prediction_type"] == "v_prediction"
+    assert "v_pred" not in checkpoint.networks["unet"].tensors

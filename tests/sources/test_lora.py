@@ -1,11 +1,24 @@
+import re
+
 import diffusers
 import peft
 import pytest
 import torch
 from diffusers.utils import convert_state_dict_to_diffusers
 
+from publisher import sources
 from publisher.errors import SourceError
-from tests.sources.support import arrays_of, assert_holds, opened, original_unet_name, save, weights_in
+from publisher.recipe.loader import load_recipe
+from tests.building import write_recipe
+from tests.sources.support import (
+    arrays_of,
+    assert_holds,
+    edit_json,
+    opened,
+    original_unet_name,
+    save,
+    weights_in,
+)
 
 TOLERANCE = 2e-6
 
@@ -126,8 +139,13 @@ def test_a_lora_applies_to_a_subset_and_before_clip_skip(tiny, tmp_path):
         (ONE | {f"{KEY}.lora_down.weight": torch.ones(3, 64)}, "damaged"),
         (ONE | {f"{KEY}.alpha": torch.tensor(torch.nan)}, "alpha"),
         ({f"{KEY}.lora_down.weight": torch.ones(2, 64)}, "lacks its up weight"),
-        (ONE | {f"{KEY}.dora_scale": torch.ones(64)}, "DoRA"),
-        ({f"{KEY}.hada_w1_a": torch.ones(64)}, "LoHa"),
+        (ONE | {f"{KEY}.dora_scale": torch.ones(63)}, "does not fit"),
+        ({f"{KEY}.hada_w1_a": torch.ones(64, 2)}, "lacks its hada_w1_b"),
+        ({f"{KEY}.oft_blocks": torch.ones(64)}, "holds OFT weights"),
+        (ONE | {f"{KEY}.lora_up.weight": torch.zeros(64, 2)}, "changes nothing"),
+        (ONE | {f"{KEY}.alpha": torch.tensor(0.0)}, "changes nothing"),
+        (ONE | {f"{KEY}.lora_down.weight": torch.zeros(2, 64)}, "stretch of zeros"),
+        (ONE | {"bundle_emb.zork.t5": torch.ones(1, 8)}, "no textual inversion for CLIP"),
         (ONE | {"emb_params": torch.ones(2)}, "no part of a LoRA, such as emb_params"),
         ({"conv_in.weight": torch.ones(2)}, "holds no LoRA weights"),
     ],
@@ -135,3 +153,115 @@ def test_a_lora_applies_to_a_subset_and_before_clip_skip(tiny, tmp_path):
 def test_what_cannot_be_merged_is_refused(tiny, tmp_path, tensors, message):
     with pytest.raises(SourceError, match=message):
         opened(tiny("sd15"), loras=[{"path": save(tensors, tmp_path / "lora.safetensors")}])
+
+
+LAYERS = ["to_q", "to_out.0", "conv1", "proj_in", "ff.net.2"]
+PEFT_KINDS = {
+    "DoRA": lambda: adapter_config(LAYERS, use_dora=True),
+    "LoHa": lambda: peft.LoHaConfig(r=3, alpha=5, target_modules=LAYERS, alpha_pattern={"conv1": 2}),
+    "LoHa with cores": lambda: peft.LoHaConfig(
+        r=3, alpha=5, target_modules=LAYERS, use_effective_conv2d=True
+    ),
+    "LoKr": lambda: peft.LoKrConfig(r=2, alpha=5, target_modules=LAYERS),
+    "LoKr of whole matrices": lambda: peft.LoKrConfig(r=64, alpha=5, target_modules=LAYERS),
+    "LoKr with cores": lambda: peft.LoKrConfig(
+        r=1, alpha=5, target_modules=LAYERS, use_effective_conv2d=True, decompose_both=True
+    ),
+}
+
+
+def trained(folder, config):
+    """A UNet whose adapter has random weights, a DoRA's norms among them."""
+    torch.manual_seed(0)
+    model = peft.get_peft_model(diffusers.UNet2DConditionModel.from_pretrained(folder / "unet"), config)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += torch.randn(parameter.shape) / 5
+    return model
+
+
+@pytest.mark.parametrize("kind", PEFT_KINDS)
+def test_loha_lokr_and_dora_merge_as_in_peft(tiny, tmp_path, kind):
+    model = trained(tiny("sd15"), PEFT_KINDS[kind]())
+    model.save_pretrained(tmp_path)
+    checkpoint = opened(tiny("sd15"), loras=[{"path": tmp_path}], components=("unet",))
+    assert_holds(checkpoint.networks["unet"], model.merge_and_unload(), TOLERANCE)
+
+
+@pytest.mark.parametrize(("kind", "alpha"), [("DoRA", 12), ("LoHa with cores", 5), ("LoKr", 5)])
+def test_they_merge_alike_under_kohyas_names(tiny, tmp_path, kind, alpha):
+    model, tensors = trained(tiny("sd15"), PEFT_KINDS[kind]()), {}
+    names = {"lora_A": "lora_down", "lora_B": "lora_up", "lora_magnitude_vector": "dora_scale"}
+    for name, tensor in peft.get_peft_model_state_dict(model).items():
+        module, part = re.fullmatch(r"base_model\.model\.(.*?)\.((?:lora|hada|lokr)_.*)", name).groups()
+        key, part = (
+            f"lora_unet_{module.replace('.', '_')}",
+            re.sub(r"^\w+", lambda m: names.get(m[0], m[0]), part),
+        )
+        if part.startswith("dora_scale"):
+            part, tensor = "dora_scale", tensor.reshape(-1, *[1] * max(tensor.ndim - 1, 1))
+        tensors |= {f"{key}.{part}": tensor, f"{key}.alpha": torch.tensor(float(alpha))}
+    lora = {"path": save(tensors, tmp_path / "lycoris.safetensors")}
+    assert_holds(opened(tiny("sd15"), loras=[lora]).networks["unet"], model.merge_and_unload(), TOLERANCE)
+
+
+def merged_weight(tiny, tmp_path, tensors, metadata=None, scale=1):
+    lora = {"path": save(tensors, tmp_path / "lora.safetensors", metadata), "scale": scale}
+    before, after = (opened(tiny("sd15"), loras=loras).networks["unet"] for loras in ([], [lora]))
+    return (torch.from_numpy(each.tensors[f"{MODULE}.to_out.0.weight"].read()) for each in (before, after))
+
+
+def test_a_dora_by_input_has_those_norms_and_its_scale_goes_part_of_the_way(tiny, tmp_path):
+    tensors = ONE | {f"{KEY}.dora_scale": torch.linspace(1, 2, 64)[None]}
+    before, whole = merged_weight(tiny, tmp_path, tensors)
+    torch.testing.assert_close(whole, (before + 2) / (before + 2).norm(dim=0) * torch.linspace(1, 2, 64))
+    torch.testing.assert_close(
+        list(merged_weight(tiny, tmp_path, tensors, scale=0.25))[1], before.lerp(whole, 0.25)
+    )
+
+
+def test_lycoris_does_not_scale_a_lokr_of_whole_matrices(tiny, tmp_path):
+    first, second = torch.randn(4, 8), torch.randn(16, 8)
+    tensors = {f"{KEY}.lokr_w1": first, f"{KEY}.lokr_w2": second, f"{KEY}.alpha": torch.tensor(1e10)}
+    before, after = merged_weight(tiny, tmp_path, tensors)
+    torch.testing.assert_close(after, before + torch.kron(first, second))
+
+
+def test_kohyas_metadata_gives_the_alpha_where_no_tensor_does(tiny, tmp_path):
+    before, after = merged_weight(tiny, tmp_path, ONE, {"ss_network_alpha": "0.5"})
+    torch.testing.assert_close(after, before + 0.5)
+    before, after = merged_weight(
+        tiny, tmp_path, ONE | {f"{KEY}.alpha": torch.tensor(2)}, {"ss_network_alpha": "0.5"}
+    )
+    torch.testing.assert_close(after, before + 2)
+
+
+def test_a_module_that_training_never_reached_may_be_zero(tiny, tmp_path):
+    idle = {name.replace("attn1", "attn2"): tensor * ("down" in name) for name, tensor in ONE.items()}
+    before, after = merged_weight(tiny, tmp_path, ONE | idle)
+    torch.testing.assert_close(after, before + 2)
+
+
+@pytest.mark.parametrize("how", ["config beside the link", "config beside its target", "renamed"])
+def test_the_alpha_is_found_beside_a_link_or_a_renamed_adapter(tiny, tmp_path, how):
+    model = trained(tiny("sd15"), adapter_config(["to_k"]))
+    model.save_pretrained(tmp_path / "a")
+    (tmp_path / "b").mkdir()
+    file, link = tmp_path / "a/adapter_model.safetensors", tmp_path / "b/style.safetensors"
+    if how == "renamed":
+        link = file.rename(file.with_name("style.safetensors"))
+    elif how == "config beside its target":
+        link.symlink_to(file)
+    else:
+        file.rename(tmp_path / "b/0a1b")
+        file.symlink_to("../b/0a1b")
+        link = file
+    recipe = load_recipe(write_recipe(tmp_path, tiny("sd15"), {"v": {}}, loras=[{"path": str(link)}]))
+    lineage = sources.pin(recipe)
+    assert_holds(
+        sources.open_checkpoint(recipe, lineage).networks["unet"], model.merge_and_unload(), TOLERANCE
+    )
+    edit_json(tmp_path / "a/adapter_config.json", init_lora_weights="pissa")
+    assert sources.pin(recipe) != lineage
+    with pytest.raises(SourceError, match="trained on changed base weights"):
+        sources.open_checkpoint(recipe, sources.pin(recipe))

@@ -173,7 +173,7 @@ def test_markers_reach_the_scheduler(original, open_as_file):
     with pytest.raises(SourceError, match="has a v_pred tensor"):
         open_as_file("sd15", tensors, {"prediction_type": "epsilon"})
     with pytest.raises(SourceError, match="zero terminal SNR"):
-        open_as_file("sd15", tensors, scheduler="PNDMScheduler")
+        open_as_file("sd15", tensors, scheduler="pndm")
 
 
 def test_prediction_type_comes_from_recipe_metadata_or_sidecar(original, open_as_file, tmp_path):

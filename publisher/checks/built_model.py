@@ -1,0 +1,90 @@
+"""A variant that is built and not yet in a folder, as a model that `generate` can draw with."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from publisher.artifact.bundle import Bundle
+from publisher.artifact.manifest import Port
+from publisher.checks import gate
+from publisher.checks.replay import Recording, ReplayedGraph
+from publisher.checks.runs import EmulatedGraph, lean_options
+from publisher.checks.source_pipeline import written_out
+from publisher.runtime.graphs import Graph, OnnxGraph
+from publisher.runtime.models import Model
+from publisher.runtime.sessions import CPU_PROVIDER
+from publisher.targets import TARGETS
+
+
+@dataclass(frozen=True)
+class BuiltModel(Model):
+    """Its graphs run on their provider if that is here, and otherwise as the checks emulate them.
+
+    `brief` spares the CPU provider the seconds of optimizing that a few small steps would never win back.
+    """
+
+    graph_files: Mapping[str, Path] = field(default_factory=dict)
+    brief: bool = False
+
+    @property
+    def is_native(self) -> bool:
+        return gate.runs_natively(TARGETS[self.manifest.variant.target], self.is_ir)
+
+    @property
+    def ran_on(self) -> str:
+        if self.is_ir:
+            return "OpenVINO CPU"
+        return TARGETS[self.manifest.variant.target].provider if self.is_native else "the CPU as a stand-in"
+
+    def graph_file(self, name: str) -> Path:
+        return self.graph_files[name]
+
+    def open_graph(self, name: str, traces: Path | None) -> Graph:
+        target = TARGETS[self.manifest.variant.target]
+        if self.brief and not self.is_ir and target.provider == CPU_PROVIDER:
+            return OnnxGraph(self.graph_file(name), target, options=lean_options(optimized=False))
+        if self.is_native:
+            return super().open_graph(name, traces)
+        return EmulatedGraph(self.graph_file(name), measuring=False)
+
+
+@dataclass(frozen=True)
+class ReplayedModel(Model):
+    """Its small files are the variant's, and its graphs answer from a recording."""
+
+    recording: Recording = field(default_factory=dict)
+
+    def inputs_of(self, name: str) -> Sequence[Port]:
+        return unrounded_ports(super().inputs_of(name))
+
+    def open_graph(self, name: str, traces: Path | None) -> Graph:
+        return ReplayedGraph(name, self.recording.get(name, {}))
+
+
+def unrounded_ports(ports: Sequence[Port]) -> list[Port]:
+    """The same inputs in fp32, for any batch."""
+    return [
+        Port(
+            name=port.name,
+            dtype="int64" if port.name == "input_ids" else "float32",
+            shape=("rows", *port.shape[1:]),
+        )
+        for port in ports
+    ]
+
+
+@contextmanager
+def built_model(bundle: Bundle, *, brief: bool) -> Iterator[BuiltModel]:
+    manifest = bundle.manifest
+    files = {name: bundle.contents[f"{name}/{manifest.variant.graph_file}"] for name in manifest.components}
+    with written_out(bundle.contents) as folder:
+        yield BuiltModel(
+            folder,
+            manifest,
+            tuple(manifest.components),
+            f"{manifest.name}:{manifest.tag}",
+            "CPU" if manifest.variant.format == "openvino" else None,
+            {name: file for name, file in files.items() if isinstance(file, Path)},
+            brief,
+        )

@@ -1,0 +1,83 @@
+"""The source as diffusers runs it, which is what an artifact's pictures are held against."""
+
+import json
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from publisher.artifact.manifest import Manifest
+from publisher.artifact.tasks import Task
+from publisher.checkpoint import SCHEDULER_FILE, Checkpoint
+from publisher.families import TOKENIZER_OF
+from publisher.runtime.pipelines import construct, diffusers_class, load_tokenizer, with_own_settings
+from publisher.runtime.prompts import chunks_of
+from publisher.runtime.scheduling import make_scheduler
+
+
+@contextmanager
+def written_out(files: Mapping[str, object]) -> Iterator[Path]:
+    """A temporary folder with those of the files that are held as bytes."""
+    with tempfile.TemporaryDirectory() as folder:
+        for path, content in files.items():
+            if isinstance(content, bytes):
+                Path(folder, path).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, path).write_bytes(content)
+        yield Path(folder)
+
+
+def source_tokenizer(checkpoint: Checkpoint, encoder: str) -> Any:
+    """From the source's own files, with the recipe's tokens added as diffusers adds them."""
+    name, positions = (
+        TOKENIZER_OF[encoder],
+        checkpoint.networks[encoder].config.get("max_position_embeddings", 77),
+    )
+    with written_out(
+        {path: data for path, data in checkpoint.originals.items() if path.startswith(f"{name}/")}
+    ) as folder:
+        tokenizer = load_tokenizer(folder / name, positions)
+    tokenizer.add_tokens(checkpoint.added_tokens.get(name, []))
+    return tokenizer
+
+
+def _diffusers_can_read(pipeline: Any, tokenizer: Any, text: str) -> bool:
+    """It cuts a prompt at one chunk, and misses the further vectors of a token typed in another case."""
+    theirs = tokenizer(
+        pipeline.maybe_convert_prompt(text, tokenizer), add_special_tokens=False, verbose=False
+    )
+    (first, *more), typed = (
+        chunks_of(tokenizer, text),
+        tokenizer(text, add_special_tokens=False, verbose=False),
+    )
+    has_further_vectors = len(first) != len(typed.input_ids)
+    return not more and (not has_further_vectors or len(first) == len(theirs.input_ids))
+
+
+def source_pipeline(
+    checkpoint: Checkpoint,
+    manifest: Manifest,
+    networks: Mapping[str, Any],
+    task: Task,
+    prompts: Sequence[str],
+) -> Any:
+    """It has no safety checker, which would only hide the picture.
+
+    Its class is diffusers' own, unless only ours can read one of the `prompts`.
+    """
+    scheduler = checkpoint.originals.get(SCHEDULER_FILE) or checkpoint.files[SCHEDULER_FILE]
+    tokenizers = {
+        name: source_tokenizer(checkpoint, encoder)
+        for encoder, name in TOKENIZER_OF.items()
+        if encoder in networks
+    }
+    parts = {**networks, **tokenizers, "scheduler": make_scheduler(json.loads(scheduler))}
+    pipeline_class = diffusers_class(manifest, task)
+    pipeline = construct(pipeline_class, checkpoint.index or {}, parts)
+    if all(
+        _diffusers_can_read(pipeline, tokenizer, text)
+        for tokenizer in tokenizers.values()
+        for text in prompts
+    ):
+        return pipeline
+    return construct(with_own_settings(pipeline_class), checkpoint.index or {}, parts)

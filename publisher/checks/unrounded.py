@@ -1,0 +1,178 @@
+"""Tells a fault from rounding, which in fp16 or int8 is large enough to hide one.
+
+A graph is sound if two things hold. Each stored weight is the rounding of the exact one that the source
+gives. And with those exact weights, in fp32, the graph does what the source does.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+from onnx_ir.passes.common import NameFixPass
+
+from publisher.checkpoint import StoredTensor
+from publisher.checks.probes import Arrays
+from publisher.checks.runs import load_graph
+from publisher.checks.slices import run_in_slices
+from publisher.errors import CheckError
+from publisher.graph.emitter import FP16, FP32, Emitter, dtype_of, replace
+from publisher.graph.expansions import expand
+from publisher.runtime.graphs import import_openvino
+from publisher.template import Template
+from publisher.weights.evaluation import cast, evaluate
+from publisher.weights.reading import read_once
+from publisher.weights.writer import WORKERS
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class ExactWeights:
+    """What a graph was filled from. `quantized` says whether its integers stand for floats."""
+
+    template: Template
+    tensors: Mapping[str, StoredTensor]
+    quantized: bool
+
+
+def _is_rounding_of(stored: Array, exact: Array) -> bool:
+    if stored.dtype == np.float16:
+        if np.array_equal(stored.view(np.int16), cast(exact, stored.dtype).view(np.int16)):
+            return True
+        # A float64 weight, rounded once in one and twice in the other, can differ in the last place.
+        return bool(np.allclose(stored.astype(np.float32), exact, rtol=2**-10, atol=2**-24))
+    return np.array_equal(stored, np.rint(exact) if stored.dtype.kind == "i" else exact)
+
+
+def _require_rounding(name: str, stored: Array, exact: Array) -> None:
+    if stored.size != exact.size or not _is_rounding_of(stored.reshape(exact.shape), exact):
+        problem = (
+            "differs from the source by more than rounding" if np.isfinite(stored).all() else "is not finite"
+        )
+        raise CheckError(f"its weight {name} {problem}.")
+
+
+def _stored_in_onnx(model: ir.Model, folder: Path) -> Callable[[str], list[Array]]:
+    tensors: dict[str, Any] = {name: value.const_value for name, value in model.graph.initializers.items()}
+
+    def read(name: str) -> list[Array]:
+        tensor = tensors[name]
+        return [np.memmap(folder / tensor.location, tensor.dtype.numpy(), "r", tensor.offset, (tensor.size,))]
+
+    return read
+
+
+def _stored_in_openvino(converted: Path) -> Callable[[str], list[Array]]:
+    """OpenVINO keeps each weight's name, as that of a constant or of the node that widens it."""
+    model, constants = import_openvino().Core().read_model(converted), dict[str, list[Any]]()
+    for node in model.get_ops():
+        source = node.input_value(0).get_node() if node.get_type_name() == "Convert" else node
+        if source.get_type_name() == "Constant":
+            for name in {node.get_friendly_name(), *node.output(0).get_names()}:
+                constants.setdefault(name, []).append(source)
+
+    def read(name: str) -> list[Array]:
+        if name not in constants:
+            raise CheckError(f"its OpenVINO IR lacks the weight {name}.")
+        return [constant.data for constant in constants[name]]
+
+    return read
+
+
+def _dequantize(graph: ir.Graph) -> None:
+    """Replace each int8 operator by the float one that it stands for. Weights still count steps."""
+    emit = Emitter(graph)
+    for node in graph:
+        with emit.before(node):
+            if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+                result = emit.op("Identity", node.inputs[0])
+            elif node.op_type == "QLinearConv":
+                x, x_step, _, kernel, steps, _, _, _, *bias = node.inputs
+                kernel = emit.op("Mul", kernel, emit.op("Reshape", steps, emit.ints(-1, 1, 1, 1)))
+                bias = [emit.op("Mul", each, emit.op("Mul", steps, x_step)) for each in bias]
+                attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+                result = emit.op("Conv", x, kernel, *bias, **attributes)
+            elif node.op_type == "DynamicQuantizeMatMul":
+                x, matrix, steps, *rest = node.inputs
+                result = emit.op("Mul", emit.op("MatMul", x, matrix), steps)
+                result = emit.op("Add", result, rest[1]) if rest[1:] else result
+            else:
+                continue
+            replace(node, [result])
+
+
+def _widen(graph: ir.Graph, exact: ExactWeights) -> None:
+    """Make fp32 of all that is fp16, with each constant as it was before rounding."""
+    for name, value in graph.initializers.items():
+        tensor = value.const_value
+        assert tensor is not None
+        if name not in exact.template.weights and tensor.dtype == FP16:
+            array = tensor.numpy().astype(np.float32)
+            if name in exact.template.unrounded_constants:
+                array = np.frombuffer(exact.template.unrounded_constants[name], np.float32).reshape(
+                    array.shape
+                )
+                _require_rounding(name, tensor.numpy(), array)
+            value.const_value = ir.tensor(array, name=name)
+        if tensor.dtype == FP16 or (exact.quantized and name in exact.template.weights):
+            value.dtype = FP32
+    for node in graph.all_nodes():
+        if node.op_type == "Cast" and node.attributes.get_int("to") == FP16:
+            node.attributes["to"] = ir.AttrInt64("to", int(FP32))
+    for value in (*graph.inputs, *(output for node in graph.all_nodes() for output in node.outputs)):
+        value.dtype = FP32 if value.dtype == FP16 else value.dtype  # type: ignore[assignment]
+
+
+class UnroundedGraph:
+    """A written graph with nothing rounded.
+
+    `converted` is the OpenVINO IR, if that holds the weights that ship.
+    """
+
+    def __init__(
+        self, path: Path, converted: Path | None, exact: ExactWeights, exposed: Collection[str]
+    ) -> None:
+        model, _ = load_graph(path, exposed)
+        self._exact = exact
+        self._stored = _stored_in_openvino(converted) if converted else _stored_in_onnx(model, path.parent)
+        _widen(model.graph, exact)
+        if exact.quantized:
+            _dequantize(model.graph)
+        expand(model.graph, keep=["LayerNormalization"])
+        NameFixPass()(model)
+        self._types = {
+            value.name: dtype_of(value).numpy()
+            for value in (*model.graph.inputs, *model.graph.initializers.values())
+        }
+        self._model = ir.to_proto(model)
+
+    def _read(self, names: Collection[str]) -> Arrays:
+        """The exact weights, each held against the stored one."""
+        weights = {name: self._exact.template.weights[name].unrounded() for name in names}
+        tensors = read_once(weights.values(), self._exact.tensors)
+
+        def read(name: str) -> Array:
+            array = evaluate(weights[name], tensors, self._types[name])
+            for stored in self._stored(name):
+                _require_rounding(name, stored, array)
+            return array
+
+        with ThreadPoolExecutor(WORKERS) as pool:
+            return dict(zip(weights, pool.map(read, weights), strict=True))
+
+    def require_exact_weights(self) -> None:
+        for name in self._exact.template.weights:
+            self._read([name])
+
+    def run(self, cases: Sequence[Arrays]) -> list[Arrays]:
+        """Raises CheckError if a stored weight is not the rounding of its exact one."""
+        sizes = {
+            name: 4 * int(np.prod(weight.shape)) for name, weight in self._exact.template.weights.items()
+        }
+        typed = [{name: array.astype(self._types[name]) for name, array in case.items()} for case in cases]
+        return run_in_slices(self._model, typed, sizes, self._read)

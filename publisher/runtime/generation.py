@@ -1,0 +1,130 @@
+"""Pictures from a model. The `generate` command and the checks both draw with this."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from publisher import events, schedulers
+from publisher.artifact.tasks import Task, is_xl, require_task
+from publisher.errors import PublisherError
+from publisher.runtime.drawing import Request, arguments_for, call
+from publisher.runtime.models import Model
+from publisher.runtime.pictures import keep_unmasked, picture_of
+from publisher.runtime.pipelines import Choices, assemble
+from publisher.runtime.profiling import Profile, add_to_profile
+from publisher.runtime.scheduling import config_of
+
+REFINE_FROM = 0.8
+
+
+@dataclass(frozen=True)
+class Picture:
+    """`record` says how to make it again. A `flagged` picture was blacked out by the safety checker.
+
+    `pixels` are the pipeline's own, in [0, 1], before rounding and before a mask's black is put back.
+    """
+
+    image: Image.Image
+    pixels: NDArray[np.float32]
+    record: dict[str, object]
+    flagged: bool
+
+
+@contextmanager
+def _running(
+    model: Model, task: Task, choices: Choices, profile: Profile | None, prefix: str = ""
+) -> Iterator[Any]:
+    """A pipeline whose sessions are freed on the way out, so that a refiner has the memory to itself."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as traces:
+        # A profile is read from the sessions at the end.
+        components = model.components(Path(traces) if profile else None, one_at_a_time=not profile)
+        try:
+            yield assemble(model, components, task, choices)
+            if profile:
+                add_to_profile(profile, components.values(), prefix)
+        finally:
+            for component in components.values():
+                component.close()
+
+
+def _fit(request: Request, model: Model) -> Request:
+    fixed = model.manifest.variant.size
+    if fixed and request.size not in (None, fixed):
+        raise PublisherError(
+            f"{model.manifest.name}:{model.manifest.tag} makes only {fixed[0]}x{fixed[1]} pictures. "
+            "Leave out --size, or take a variant that has no fixed size."
+        )
+    return replace(request, size=fixed or request.size)
+
+
+def _record(pipeline: Any, arguments: dict[str, Any], choices: Choices) -> dict[str, object]:
+    config = config_of(pipeline.scheduler)
+    name = schedulers.name_of(config)
+    # A class's name says all, unless the class has other solvers or sigmas than its usual ones.
+    is_usual = name in schedulers.SCHEDULERS and "sde" not in name
+    return {
+        "prompt": arguments["prompt"],
+        "negative_prompt": arguments["negative_prompt"],
+        "weighted": choices.weighted or None,
+        "steps": arguments["num_inference_steps"],
+        "guidance": arguments["guidance_scale"],
+        "strength": arguments.get("strength"),
+        "scheduler": config["_class_name"] if is_usual else name,
+        "spacing": choices.spacing,
+        "sigmas": choices.sigmas,
+    }
+
+
+def generate(
+    model: Model,
+    request: Request,
+    choices: Choices = Choices(),  # noqa: B008 (frozen)
+    *,
+    refiner: Model | None = None,
+    refine_from: float = REFINE_FROM,
+    profile: Profile | None = None,
+    label: str = "Generating",
+) -> list[Picture]:
+    """The request's image and mask decide the task. A refiner takes over at the fraction `refine_from`."""
+    task: Task = "inpainting" if request.mask else "image-to-image" if request.image else "text-to-image"
+    refiner_task: Task = "inpainting" if request.mask else "image-to-image"
+    require_task(model.manifest, task, model.held)
+    asked_size, request = request.size, _fit(request, model)
+    if refiner:
+        if not (is_xl(model.manifest) and is_xl(refiner.manifest)):
+            raise PublisherError("A refiner and the model that it follows must both be SDXL.")
+        require_task(refiner.manifest, refiner_task, refiner.held)
+        request = _fit(request, refiner)
+
+    with _running(model, task, choices, profile) as pipeline:
+        arguments: dict[str, Any] = arguments_for(pipeline, request) | {"output_type": "np"}
+        is_guided = arguments["guidance_scale"] > 1 and not pipeline.unet.config.time_cond_proj_dim
+        if request.negative_prompt and not is_guided:
+            events.notice(
+                "The negative prompt has no effect, because this model and --guidance run no unguided pass."
+            )
+        handover: dict[str, Any] = {"denoising_end": refine_from, "output_type": "latent"} if refiner else {}
+        output = call(pipeline, label, arguments | handover)
+        record = _record(pipeline, arguments, choices) | {"model": model.reference, "task": task}
+    if refiner:
+        with _running(refiner, refiner_task, choices, profile, "refiner ") as pipeline:
+            unwanted = ("strength",) if request.mask else ("strength", "width", "height")
+            shared = {name: value for name, value in arguments.items() if name not in unwanted}
+            handover = {"image": output.images, "denoising_start": refine_from}
+            output = call(pipeline, "Refining", shared | handover)
+        record |= {"refiner": refiner.reference, "refine_from": refine_from}
+    flags = getattr(output, "nsfw_content_detected", None) or [False] * len(output.images)
+    pictures = []
+    for pixels, seed, flagged in zip(output.images, request.seeds, flags, strict=True):
+        image = picture_of(pixels)
+        if request.image and request.mask and not flagged:
+            image = keep_unmasked(image, request.image, request.mask, asked_size or request.image.size)
+        pictures.append(Picture(image, pixels, record | {"seed": seed}, flagged))
+    return pictures

@@ -1,0 +1,63 @@
+"""Makes diffusers' scheduler from its config, and tries it out before any graph is loaded."""
+
+import copy
+import inspect
+from typing import Any
+
+import diffusers
+import torch
+
+from publisher import schedulers
+from publisher.schedulers import SchedulerError
+
+
+def make_scheduler(config: dict[str, Any]) -> Any:
+    class_name = str(config.get("_class_name"))
+    scheduler_class = getattr(diffusers, class_name, None) if class_name.endswith("Scheduler") else None
+    if scheduler_class is None:
+        raise SchedulerError(
+            f"diffusers has no scheduler {class_name}. Choose one of: {', '.join(schedulers.SCHEDULERS)}."
+        )
+    try:
+        return scheduler_class.from_config(config)
+    except Exception as error:  # A config's values reach torch and numpy unchecked.
+        raise SchedulerError(
+            f"diffusers cannot make a {class_name} from scheduler_config.json: {error}"
+        ) from error
+
+
+def config_of(scheduler: Any) -> dict[str, Any]:
+    return dict(scheduler.config) | {"_class_name": type(scheduler).__name__}
+
+
+def step(
+    scheduler: Any, predicted: torch.Tensor, timestep: Any, latents: torch.Tensor, generator: Any
+) -> Any:
+    """The next latents. Only the schedulers that add noise take a generator."""
+    seeded = {"generator": generator} if "generator" in inspect.signature(scheduler.step).parameters else {}
+    return scheduler.step(predicted, timestep, latents, **seeded).prev_sample
+
+
+def trial_run(scheduler: Any, steps: int) -> Any:
+    """The result of all the steps on a few numbers. Raises SchedulerError if there is none.
+
+    Some schedulers fail only for some numbers of steps, and then at the last one.
+    """
+    trial, generator = copy.deepcopy(scheduler), torch.Generator().manual_seed(0)
+    try:
+        trial.set_timesteps(steps)
+        latents = torch.randn(1, 4, 2, 2, generator=generator) * trial.init_noise_sigma
+        for timestep in trial.timesteps:
+            latents = step(
+                trial, trial.scale_model_input(latents, timestep) / 2, timestep, latents, generator
+            )
+        problem = None if latents.isfinite().all() else "it gives NaN or infinity"
+    except Exception as error:  # As above.
+        problem = str(error)
+    if problem:
+        raise SchedulerError(
+            f"The scheduler {schedulers.name_of(config_of(scheduler))} cannot take {steps} steps on this "
+            "model: "
+            f"{problem.rstrip('.')}. Choose another scheduler, other sigmas or another number of steps."
+        )
+    return latents

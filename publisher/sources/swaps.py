@@ -1,0 +1,102 @@
+"""The networks that a recipe puts in place of its source's: `vae` and `unet`."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from publisher.checkpoint import SCHEDULER_FILE, Network
+from publisher.errors import SourceError
+from publisher.sources import detection, folders, layout
+from publisher.sources.blueprint import Blueprint
+from publisher.sources.config_files import Config, read_config, read_network_config
+from publisher.sources.description import Description, describe_file, describe_name, describe_scheduler
+from publisher.sources.known import POST_QUANT_CONV
+from publisher.sources.pipeline_index import CLASSES, class_in, read_index
+from publisher.sources.places import Place
+from publisher.sources.scheduler_config import read_scheduler
+from publisher.sources.single_file import SingleFile
+
+DEFAULT_SCALING_FACTOR = 0.18215
+_XL_SCALING_FACTOR = 0.13025
+_LATENT_STATISTICS = ("scaling_factor", "latents_mean", "latents_std")
+# The two in POST_QUANT_CONV are 0.36 apart, and fine-tuning moves one by far less than this.
+_NEAR = 0.12
+_TITLES = {False: "Stable Diffusion 1 and 2", True: "SDXL"}
+
+
+def _is_for_xl(file: SingleFile) -> bool | None:
+    """Which of the two latent spaces a file's VAE has, where its UNet or its weights tell."""
+    if file.unet:
+        return file.is_xl
+    if (layer := file.vae.get("post_quant_conv.weight")) and layer.shape == (4, 4, 1, 1):
+        weights = layer.read().astype(np.float64).ravel()
+        for family, known in POST_QUANT_CONV.items():
+            if np.linalg.norm(weights - known) < _NEAR:
+                return family == "sdxl-base"
+    return None
+
+
+def swapped_vae(place: Place, blueprint: Blueprint) -> Network:
+    """A bare file takes the config of the VAE that it replaces."""
+    original, is_xl = blueprint.configs.get("vae", {}), "XL" in blueprint.index["_class_name"]
+    if place.is_file():
+        file = SingleFile(place)
+        if not file.vae:
+            raise SourceError(f"`vae` names {place}, which holds no VAE.")
+        if _is_for_xl(file) not in (None, is_xl):
+            raise SourceError(
+                f"{place} is a VAE for other models: for {_TITLES[not is_xl]}, where the source needs one "
+                f"for {_TITLES[is_xl]}. Name one for this family in `vae`."
+            )
+        return file.vae_network(original)
+    vae = folders.read_vae(place)
+    if original.get("latents_mean") and vae.config.get("scaling_factor") == _XL_SCALING_FACTOR:
+        # Playground has SDXL's VAE, and only normalizes its latents in another way.
+        vae = replace(vae, config=vae.config | {key: original.get(key) for key in _LATENT_STATISTICS})
+    for field, default in (("scaling_factor", DEFAULT_SCALING_FACTOR), ("latent_channels", 4)):
+        theirs, ours = vae.config.get(field, default), original.get(field, default)
+        if theirs != ours:
+            raise SourceError(
+                f"{place} is a VAE for other models: its {field} is {theirs}, and the source's is {ours}. "
+                "Choose one for this family. If only its config is wrong, name its weights file."
+            )
+    return vae
+
+
+def swapped_unet(place: Place, blueprint: Blueprint) -> tuple[Network, Description]:
+    """The UNet and what it says about itself. A bare file takes the config of the UNet that it replaces."""
+    if place.is_file():
+        file = SingleFile(place)
+        if not file.unet:
+            raise SourceError(f"`unet` names {place}, which holds no UNet.")
+        beside = layout.model_config(place)
+        if beside:
+            _take_config(blueprint, _read_unet_config(beside), place)
+        detection.fit_unet(file, blueprint, "the source")
+        return file.unet_network(blueprint.configs["unet"], ema=False), describe_file(file)
+    said, folder = describe_name(place), place
+    if layout.is_pipeline(place):
+        scheduler, _ = read_scheduler(place / SCHEDULER_FILE, class_in(read_index(place)[0], "scheduler"))
+        said, folder = said.over(describe_scheduler(scheduler)), place / "unet"
+    _take_config(blueprint, _read_unet_config(folder / layout.CONFIG), place)
+    return folders.read_network(folder, "unet", CLASSES["unet"][0], blueprint.configs["unet"]), said
+
+
+def _read_unet_config(file: Place) -> Config:
+    if (class_name := read_config(file).get("_class_name")) not in CLASSES["unet"]:
+        raise SourceError(
+            f"{file} has a wrong _class_name: `unet` needs a {CLASSES['unet'][0]}, not {class_name}."
+        )
+    return read_network_config(file, "unet")
+
+
+def _take_config(blueprint: Blueprint, config: Config, place: Place) -> None:
+    original = blueprint.configs["unet"]
+    for field in ("cross_attention_dim", "projection_class_embeddings_input_dim"):
+        if config.get(field) != original.get(field):
+            raise SourceError(
+                f"{place} is a UNet for other models: its {field} is {config.get(field)}, and the "
+                f"source's is {original.get(field)}. Choose one for this family."
+            )
+    detection.fit_channels(blueprint, config.get("in_channels", 4), str(place))
+    blueprint.configs["unet"] = config
