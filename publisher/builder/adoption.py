@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import onnx
 import onnx_ir as ir
@@ -84,6 +84,7 @@ def fitted_variant(export: Export, variant: Variant, check: CheckLevel) -> Varia
 @dataclass(frozen=True)
 class AdoptionJob(Job):
     _made: dict[str, tuple[Template, Mapping[str, StoredTensor]]] = field(default_factory=dict)
+    can_resize: ClassVar[bool] = False
 
     @property
     def _export(self) -> Export:

@@ -147,6 +147,9 @@ class OriginalReferences(References):
             raise CheckError(f"{self._graphs[self.spec.component].label} does not run as it is: {failure}")
         return self._cases
 
+    def first_case(self) -> Case:
+        return self.cases()[0]
+
     def case(self, component: ComponentName, probe: Probe) -> Case:
         if (component, probe) not in self._known:
             inputs = self.inputs(component, probe)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from publisher import events
 from publisher.artifact.manifest import FileEntry
@@ -53,6 +53,8 @@ class Job:
     check: CheckLevel
     is_stale: Staleness
     calibration_prompts: tuple[str, ...] = ()
+    # Whether `plan` gives a graph for any size that it is asked for.
+    can_resize: ClassVar[bool] = True
 
     def plan(self, spec: GraphSpec) -> tuple[Template, Mapping[str, StoredTensor]]:
         """The graph and the tensors that fill it."""

@@ -9,7 +9,7 @@ from publisher.checks import gate
 from publisher.checks.headroom import ShortOfHeadroom
 from publisher.checks.references import References
 from publisher.checks.runs import runtime_identity
-from publisher.checks.unrounded import ExactWeights
+from publisher.checks.unrounded import Unrounded
 from publisher.errors import CheckError
 from publisher.targets import TARGETS
 from publisher.template import EVERY_MODULE, MODEL_FILE, Frozen, GraphSpec
@@ -27,8 +27,17 @@ class Verdict(Frozen):
     overflow: str = ""
 
 
+def _unrounded(job: Job, spec: GraphSpec, written: Written, references: References) -> Unrounded:
+    """One case reaches every weight and node."""
+    any_size = None
+    if spec.size and job.can_resize:
+        free = spec.model_copy(update={"size": None})
+        any_size, references = job.plan(free)[0], job.references(free)
+    case = None if job.source_is_rounded(spec) else references.first_case()
+    return Unrounded(written.template, any_size, written.tensors, bool(spec.quantized), case)
+
+
 def _subject(job: Job, spec: GraphSpec, written: Written, references: References) -> gate.Subject:
-    converted = written.stored.folder / IR_FILE if job.as_openvino else None
     # fp16 inputs and outputs round the results of a component that computes in fp32.
     precision = "fp16" if spec.io_precision == "fp16" and spec.precision == "fp32" else spec.precision
     return gate.Subject(
@@ -36,10 +45,9 @@ def _subject(job: Job, spec: GraphSpec, written: Written, references: References
         written.stored.folder / MODEL_FILE,
         TARGETS[spec.target],
         precision,
-        ExactWeights(written.template, written.tensors, quantized=bool(spec.quantized)),
-        converted,
+        None if precision == "fp32" else _unrounded(job, spec, written, references),
+        written.stored.folder / IR_FILE if job.as_openvino else None,
         references.free_size(),
-        job.source_is_rounded(spec),
     )
 
 
@@ -59,9 +67,9 @@ def write_checked(job: Job, spec: GraphSpec) -> tuple[Written, Verdict]:
         if known and known.files == written.stored.files:
             return written, known
         try:
-            cases = references.cases()
+            cases, subject = references.cases(), _subject(job, _widen(spec, widened), written, references)
             with events.step(f"Checking {job.tag}: {spec.component}"):
-                result = gate.check(_subject(job, spec, written, references), cases)
+                result = gate.check(subject, cases)
         except ShortOfHeadroom as shortage:
             job.store.remove(written.stored.folder)
             if spec.precision != "fp16" or EVERY_MODULE in widened:

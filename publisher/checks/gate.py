@@ -14,7 +14,7 @@ from publisher.checks import headroom
 from publisher.checks.inspection import inspect_model
 from publisher.checks.probes import Arrays, Case
 from publisher.checks.runs import EmulatedGraph, converted_graph, native_graph
-from publisher.checks.unrounded import ExactWeights, UnroundedGraph
+from publisher.checks.unrounded import Unrounded, run_unrounded
 from publisher.errors import CheckError, Fault
 from publisher.recipe.spec import Precision
 from publisher.runtime.graphs import Graph, import_openvino
@@ -36,17 +36,16 @@ TOLERANCES: dict[Precision, float] = {"fp32": FAULT_LIMIT, "fp16": 2e-2, "int8":
 class Subject:
     """`name` is for messages. `converted` is the OpenVINO IR made from `model`, if that is what ships.
 
-    `exact` is what `model` was filled from. `source_is_rounded` is true of an export that was fp16 already.
+    `unrounded` is None in fp32, where the graph as it runs is held to the limit for faults.
     """
 
     name: str
     model: Path
     target: Target
     precision: Precision
-    exact: ExactWeights
+    unrounded: Unrounded | None = None
     converted: Path | None = None
     free_size: headroom.FreeSize | None = None
-    source_is_rounded: bool = False
 
 
 def relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
@@ -93,18 +92,18 @@ def _run_emulated(subject: Subject, cases: Sequence[Case]) -> tuple[list[Arrays]
     return results, ranges
 
 
-def _unrounded_error(subject: Subject, cases: Sequence[Case]) -> float | None:
-    """Also holds each stored weight against the source's. One case reaches every weight and node."""
+def _unrounded_error(subject: Subject, source: Unrounded) -> float | None:
+    """Also holds each stored weight against the source's."""
     try:
-        graph = UnroundedGraph(subject.model, subject.converted, subject.exact, cases[0].expected)
-        if subject.source_is_rounded:
-            graph.require_exact_weights()
-            return None
-        results = graph.run([case.inputs for case in cases])
+        outputs = run_unrounded(subject.model, subject.converted, source)
     except CheckError as error:
         raise Fault(f"{subject.name} failed its check: {error}") from error
+    if source.case is None or outputs is None:
+        return None
     try:
-        return float(f"{_compare(subject, cases, results, 'the CPU with nothing rounded', 'fp32'):.2g}")
+        return float(
+            f"{_compare(subject, [source.case], [outputs], 'the CPU with nothing rounded', 'fp32'):.2g}"
+        )
     except CheckError as error:
         raise Fault(str(error)) from error
 
@@ -156,8 +155,8 @@ def check(subject: Subject, cases: Sequence[Case]) -> CheckResult:
     provider, runtime = CPU_PROVIDER, f"onnxruntime {import_onnxruntime().__version__}"
     unrounded, ranges = None, dict[str, Any]()
     try:
-        if subject.precision != "fp32":
-            unrounded = _unrounded_error(subject, cases[:1])
+        if subject.unrounded:
+            unrounded = _unrounded_error(subject, subject.unrounded)
         if subject.precision == "fp16" or subject.converted or not native:
             results, ranges = _run_emulated(subject, cases)
             error = _compare(subject, cases, results, "the CPU", subject.precision)

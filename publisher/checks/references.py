@@ -55,15 +55,18 @@ class References(ABC):
         return key_of([self.case_key(self.spec.component, probe) for probe in self.probes])
 
     def cases(self) -> list[Case]:
-        cases = [self.case(self.spec.component, probe) for probe in self.probes]
+        return [self._own_case(probe) for probe in self.probes]
+
+    def first_case(self) -> Case:
+        return self._own_case(self.probes[0])
+
+    def _own_case(self, probe: Probe) -> Case:
+        case = self.case(self.spec.component, probe)
         if self.spec.hidden_states or self.spec.component not in _TEXT_ENCODERS:
-            return cases
-        return [
-            replace(
-                case, expected={name: array for name, array in case.expected.items() if name in self._outputs}
-            )
-            for case in cases
-        ]
+            return case
+        return replace(
+            case, expected={name: array for name, array in case.expected.items() if name in self._outputs}
+        )
 
     def case_key(self, component: ComponentName, probe: Probe) -> str:
         checkpoint = self.checkpoint

@@ -20,17 +20,16 @@ from publisher.runtime.sessions import CPU_PROVIDER, import_onnxruntime
 from publisher.targets import TARGETS, Target
 
 
-def load_graph(path: Path, exposed: Collection[str]) -> tuple[ir.Model, bool]:
-    """The graph, with any of `exposed` that lies inside it made an output, and whether there was one."""
-    model = ir.load(path)
+def expose(graph: ir.Graph, names: Collection[str]) -> bool:
+    """Make an output of each of these values that lies inside the graph, and say whether there was one."""
     inner = [
         value
-        for node in model.graph
+        for node in graph
         for value in node.outputs
-        if value.name in exposed and not value.is_graph_output()
+        if value.name in names and not value.is_graph_output()
     ]
-    model.graph.outputs.extend(inner)
-    return model, bool(inner)
+    graph.outputs.extend(inner)
+    return bool(inner)
 
 
 def _in_own_types(model: ir.Model, graph: Graph) -> Graph:
@@ -88,7 +87,8 @@ def runtime_identity(target: Target, native: bool) -> list[object]:
 
 
 def native_graph(path: Path, target: Target, exposed: Collection[str] = (), *, exact: bool = False) -> Graph:
-    model, changed = load_graph(path, exposed)
+    model = ir.load(path)
+    changed = expose(model.graph, exposed)
     settings = target.exact_options if exact else {}
     return _in_own_types(model, _session(path, model if changed else None, target, settings, optimized=True))
 
@@ -102,7 +102,8 @@ class EmulatedGraph:
     """Fused operators expanded and fp16 emulated. `peaks` has each module's peak in the last run."""
 
     def __init__(self, path: Path, exposed: Collection[str] = (), *, measuring: bool = True) -> None:
-        model, _ = load_graph(path, exposed)
+        model = ir.load(path)
+        expose(model.graph, exposed)
         expand(model.graph, keep=["LayerNormalization"])
         self._modules = emulate_fp16(model.graph, measuring=measuring)
         # The optimizer would undo the rounding, and copy every weight.

@@ -1,7 +1,6 @@
 """Runs a graph on the CPU in consecutive slices, so that only one slice's weights are in memory."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import onnx
 
@@ -34,7 +33,7 @@ def _cut(nodes: Iterable[onnx.NodeProto], sizes: Mapping[str, int]) -> list[list
     return slices
 
 
-def _session(model: onnx.ModelProto, nodes: list[onnx.NodeProto], feed: Arrays, outputs: list[str]) -> Any:
+def _run(model: onnx.ModelProto, nodes: list[onnx.NodeProto], feed: Arrays, outputs: list[str]) -> Arrays:
     read = {name for node in nodes for name in _names_read(node)}
     graph = onnx.helper.make_graph(
         nodes,
@@ -49,36 +48,29 @@ def _session(model: onnx.ModelProto, nodes: list[onnx.NodeProto], feed: Arrays, 
     options = lean_options(optimized=False)
     options.log_severity_level = 4
     part = onnx.helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
-    return open_session(part.SerializeToString(), TARGETS["cpu"], options)
+    session = open_session(part.SerializeToString(), TARGETS["cpu"], options)
+    try:
+        return dict(zip(outputs, session.run(outputs, feed), strict=True))
+    except Exception as error:  # onnxruntime's errors have no base class of their own.
+        raise ProviderError(f"the graph failed to run: {error}") from error
 
 
 def run_in_slices(
     model: onnx.ModelProto,
-    cases: Sequence[Arrays],
+    inputs: Arrays,
     sizes: Mapping[str, int],
     read_weights: Callable[[Collection[str]], Arrays],
-) -> list[Arrays]:
-    """The graph's outputs for each case.
-
-    `sizes` has the bytes of each initializer that `read_weights` supplies.
-    """
+) -> Arrays:
+    """The graph's outputs. `sizes` has the bytes of each initializer that `read_weights` supplies."""
     slices = _cut(model.graph.node, sizes)
     wanted = [output.name for output in model.graph.output]
     last_read = {name: at for at, nodes in enumerate(slices) for node in nodes for name in _names_read(node)}
     last_read |= dict.fromkeys(wanted, len(slices))
-    values = [dict(case) for case in cases]
+    known = dict(inputs)
     for at, nodes in enumerate(slices):
         read = dict.fromkeys(name for node in nodes for name in _names_read(node))
-        weights = read_weights([name for name in read if name in sizes])
+        given = {name: known[name] for name in read if name in known}
         outputs = [name for node in nodes for name in node.output if last_read.get(name, 0) > at]
-        session = None
-        for known in values:
-            feed = weights | {name: known[name] for name in read if name in known}
-            session = session or _session(model, nodes, feed, outputs)
-            try:
-                known |= zip(outputs, session.run(outputs, feed), strict=True)
-            except Exception as error:  # onnxruntime's errors have no base class of their own.
-                raise ProviderError(f"the graph failed to run: {error}") from error
-            for name in [name for name in known if last_read.get(name, 0) <= at]:
-                del known[name]
-    return [{name: known[name] for name in wanted} for known in values]
+        known |= _run(model, nodes, given | read_weights([name for name in read if name in sizes]), outputs)
+        known = {name: array for name, array in known.items() if last_read.get(name, 0) > at}
+    return {name: known[name] for name in wanted}

@@ -4,20 +4,22 @@ A graph is sound if two things hold. Each stored weight is the rounding of the e
 gives. And with those exact weights, in fp32, the graph does what the source does.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx_ir.passes.common import NameFixPass
 
 from publisher.checkpoint import StoredTensor
-from publisher.checks.probes import Arrays
-from publisher.checks.runs import load_graph
+from publisher.checks.probes import Arrays, Case
+from publisher.checks.runs import expose
 from publisher.checks.slices import run_in_slices
 from publisher.errors import CheckError
 from publisher.graph.emitter import FP16, FP32, Emitter, dtype_of, replace
@@ -32,12 +34,19 @@ Array = NDArray[Any]
 
 
 @dataclass(frozen=True)
-class ExactWeights:
-    """What a graph was filled from. `quantized` says whether its integers stand for floats."""
+class Unrounded:
+    """What a graph was filled from, and the case to run it on.
+
+    `any_size` is the same graph for pictures of any size, which runs in place of one with a large fixed size.
+    fp32's own rounding grows with the picture: at 1024x1024, SDXL's VAE encoder makes 1e-3 of it.
+    `case` is None where the source itself is rounded. `quantized` says whether integers stand for floats.
+    """
 
     template: Template
+    any_size: Template | None
     tensors: Mapping[str, StoredTensor]
     quantized: bool
+    case: Case | None
 
 
 def _is_rounding_of(stored: Array, exact: Array) -> bool:
@@ -106,20 +115,18 @@ def _dequantize(graph: ir.Graph) -> None:
             replace(node, [result])
 
 
-def _widen(graph: ir.Graph, exact: ExactWeights) -> None:
+def _widen(graph: ir.Graph, template: Template, quantized: bool) -> None:
     """Make fp32 of all that is fp16, with each constant as it was before rounding."""
     for name, value in graph.initializers.items():
         tensor = value.const_value
         assert tensor is not None
-        if name not in exact.template.weights and tensor.dtype == FP16:
+        if name not in template.weights and tensor.dtype == FP16:
             array = tensor.numpy().astype(np.float32)
-            if name in exact.template.unrounded_constants:
-                array = np.frombuffer(exact.template.unrounded_constants[name], np.float32).reshape(
-                    array.shape
-                )
+            if name in template.unrounded_constants:
+                array = np.frombuffer(template.unrounded_constants[name], np.float32).reshape(array.shape)
                 _require_rounding(name, tensor.numpy(), array)
             value.const_value = ir.tensor(array, name=name)
-        if tensor.dtype == FP16 or (exact.quantized and name in exact.template.weights):
+        if tensor.dtype == FP16 or (quantized and name in template.weights):
             value.dtype = FP32
     for node in graph.all_nodes():
         if node.op_type == "Cast" and node.attributes.get_int("to") == FP16:
@@ -128,51 +135,44 @@ def _widen(graph: ir.Graph, exact: ExactWeights) -> None:
         value.dtype = FP32 if value.dtype == FP16 else value.dtype  # type: ignore[assignment]
 
 
-class UnroundedGraph:
-    """A written graph with nothing rounded.
+def run_unrounded(path: Path, converted: Path | None, source: Unrounded) -> Arrays | None:
+    """The outputs for `source.case`. Raises CheckError if a stored weight is not the rounding of its exact
+    one.
 
     `converted` is the OpenVINO IR, if that holds the weights that ship.
     """
+    model = ir.load(path)
+    stored_of = _stored_in_openvino(converted) if converted else _stored_in_onnx(model, path.parent)
+    _widen(model.graph, source.template, source.quantized)
+    if source.any_size:
+        assert source.any_size.weights == source.template.weights
+        model = ir.from_proto(onnx.load_from_string(source.any_size.model))
+        _widen(model.graph, source.any_size, source.quantized)
+    graph, weights = model.graph, source.template.weights
+    types = {value.name: dtype_of(value).numpy() for value in (*graph.inputs, *graph.initializers.values())}
 
-    def __init__(
-        self, path: Path, converted: Path | None, exact: ExactWeights, exposed: Collection[str]
-    ) -> None:
-        model, _ = load_graph(path, exposed)
-        self._exact = exact
-        self._stored = _stored_in_openvino(converted) if converted else _stored_in_onnx(model, path.parent)
-        _widen(model.graph, exact)
-        if exact.quantized:
-            _dequantize(model.graph)
-        expand(model.graph, keep=["LayerNormalization"])
-        NameFixPass()(model)
-        self._types = {
-            value.name: dtype_of(value).numpy()
-            for value in (*model.graph.inputs, *model.graph.initializers.values())
-        }
-        self._model = ir.to_proto(model)
-
-    def _read(self, names: Collection[str]) -> Arrays:
-        """The exact weights, each held against the stored one."""
-        weights = {name: self._exact.template.weights[name].unrounded() for name in names}
-        tensors = read_once(weights.values(), self._exact.tensors)
+    def read_weights(names: Collection[str]) -> Arrays:
+        exact = {name: weights[name].unrounded() for name in names}
+        tensors = read_once(exact.values(), source.tensors)
 
         def read(name: str) -> Array:
-            array = evaluate(weights[name], tensors, self._types[name])
-            for stored in self._stored(name):
+            array = evaluate(exact[name], tensors, types[name])
+            for stored in stored_of(name):
                 _require_rounding(name, stored, array)
             return array
 
         with ThreadPoolExecutor(WORKERS) as pool:
-            return dict(zip(weights, pool.map(read, weights), strict=True))
+            return dict(zip(exact, pool.map(read, exact), strict=True))
 
-    def require_exact_weights(self) -> None:
-        for name in self._exact.template.weights:
-            self._read([name])
-
-    def run(self, cases: Sequence[Arrays]) -> list[Arrays]:
-        """Raises CheckError if a stored weight is not the rounding of its exact one."""
-        sizes = {
-            name: 4 * int(np.prod(weight.shape)) for name, weight in self._exact.template.weights.items()
-        }
-        typed = [{name: array.astype(self._types[name]) for name, array in case.items()} for case in cases]
-        return run_in_slices(self._model, typed, sizes, self._read)
+    if source.case is None:
+        for name in weights:
+            read_weights([name])
+        return None
+    expose(graph, source.case.expected)
+    if source.quantized:
+        _dequantize(graph)
+    expand(graph, keep=["LayerNormalization"])
+    NameFixPass()(model)
+    inputs = {name: array.astype(types[name]) for name, array in source.case.inputs.items()}
+    sizes = {name: 4 * math.prod(weight.shape) for name, weight in weights.items()}
+    return run_in_slices(ir.to_proto(model), inputs, sizes, read_weights)

@@ -17,6 +17,7 @@ from tests.building import build, manifest_of
 VARIANTS = {
     "fp16": {"precision": "fp16", "target": "cuda"},
     "fp16 unfused": {"precision": "fp16", "target": "generic"},
+    "fp16 of one size": {"precision": "fp16", "target": "directml", "size": "64x128", "batch": 1},
     "int8": {"precision": "int8"},
 }
 
@@ -50,7 +51,12 @@ def extents(subject):
 EVERY = pytest.mark.parametrize("every", [16, pytest.param(1, marks=pytest.mark.slow)])
 COMPONENTS = pytest.mark.parametrize(
     ("variant", "component"),
-    [("fp16", "unet"), ("int8", "unet"), ("fp16 unfused", "text_encoder"), ("fp16", "vae_decoder")],
+    [
+        ("fp16", "unet"),
+        ("int8", "unet"),
+        ("fp16 unfused", "text_encoder"),
+        ("fp16 of one size", "vae_decoder"),
+    ],
 )
 
 
@@ -74,7 +80,7 @@ def test_each_tensor_lost_on_its_way_into_the_graph_fails(
 ):
     """The file is then the true rounding of what the graph was given, so only running it can tell."""
     subject, cases = checked(tiny, tmp_path, subjects, variant, component)
-    template, tensors = subject.exact.template, subject.exact.tensors
+    template, tensors = subject.unrounded.template, subject.unrounded.tensors
     # Softmax does not see what is added to all of a query's scores, so a key's bias has no effect.
     names = sorted({load.name for weight in template.weights.values() for load in weight.loads()})
     names = [name for name in names if not name.endswith(("k_proj.bias", "to_k.bias"))]
@@ -83,7 +89,7 @@ def test_each_tensor_lost_on_its_way_into_the_graph_fails(
         lost = {**tensors, name: replace(tensors[name], read=array.copy)}
         write_model(template.model, template.weights, lost, subject.model.parent, 10**9, "Mutating")
         with pytest.raises(Fault, match="with nothing rounded"):
-            gate.check(replace(subject, exact=replace(subject.exact, tensors=lost)), cases)
+            gate.check(replace(subject, unrounded=replace(subject.unrounded, tensors=lost)), cases)
 
 
 def test_a_fault_in_int8_is_not_retried_with_fewer_layers(tiny, tmp_path, monkeypatch):
