@@ -80,11 +80,13 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_field_is_documented():
-    text = (DOCS / "recipes.md").read_text("utf-8") + (DOCS / "cards.md").read_text("utf-8")
+    text = "".join((DOCS / f"{page}.md").read_text("utf-8") for page in ("recipes", "sampling", "cards"))
     models = (
         schema.WrittenRecipe,
         schema.Source,
         schema.Lora,
+        schema.Embedding,
+        schema.Sampling,
         schema.Sample,
         variants.Matrix,
         WrittenCatalog,
