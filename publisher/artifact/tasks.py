@@ -42,6 +42,7 @@ def task_obstacle(manifest: Manifest, task: Task, held: Collection[str] | None =
     if manifest.pipeline is None:
         return "it is a lone VAE, which makes no pictures by itself"
     needed = {*manifest.components, *manifest.left_out, "unet", "vae_encoder", "vae_decoder"}
+    needed.add("text_encoder_2" if is_xl(manifest) else "text_encoder")
     # A safety checker that was published is never dropped in silence.
     needed -= {"safety_checker"} - set(manifest.components)
     needed -= {"vae_encoder"} if task == "text-to-image" else set()

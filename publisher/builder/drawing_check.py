@@ -70,7 +70,7 @@ def _draw(bundle: Bundle, job: Job, task: Task) -> DrawingResult:
     from publisher.checks.built_model import built_model
 
     manifest = bundle.manifest
-    request = pictures.brief_request(manifest, task)
+    request = pictures.brief_request(job.checkpoint, manifest, task)
     assert request.size and request.steps
     with built_model(bundle, brief=manifest.variant.size is None) as model:
 

@@ -1,7 +1,9 @@
 """Draws one picture with a variant and with its source, and holds the two together."""
 
 import io
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +13,7 @@ from PIL import Image, ImageDraw
 
 from publisher.artifact.manifest import Manifest
 from publisher.artifact.tasks import Task
-from publisher.checkpoint import Checkpoint
+from publisher.checkpoint import SCHEDULER_FILE, Checkpoint
 from publisher.checks import gate
 from publisher.checks.built_model import BuiltModel, ReplayedModel
 from publisher.checks.replay import Recording, record
@@ -21,10 +23,11 @@ from publisher.runtime.drawing import Request, arguments_for, call
 from publisher.runtime.generation import Picture, generate
 from publisher.runtime.pictures import picture_of
 from publisher.runtime.pipelines import Choices, assemble
-from publisher.runtime.scheduling import trial_run
+from publisher.runtime.scheduling import make_scheduler, trial_run
+from publisher.schedulers import SchedulerError
 
 _PROMPT = "A lighthouse's keeper & the cat, photographed at dusk in 1987! (35mm, café)"
-_STEPS = 2
+_STEPS = range(2, 9)
 _SIZE = (88, 72)
 # Many exported UNets take only multiples of 64 pixels.
 _REPACKED_SIZE = (128, 128)
@@ -76,10 +79,22 @@ def with_start(request: Request, task: Task, start: Image.Image) -> Request:
     return replace(request, image=start, mask=mask if task == "inpainting" else None)
 
 
-def brief_request(manifest: Manifest, task: Task) -> Request:
+def _fewest_steps(checkpoint: Checkpoint) -> int:
+    """Most schedulers can take two steps. PNDM with its Runge-Kutta start needs four."""
+    scheduler = make_scheduler(json.loads(checkpoint.files[SCHEDULER_FILE]))
+    for steps in _STEPS:
+        with suppress(SchedulerError):
+            trial_run(scheduler, steps)
+            break
+    return steps
+
+
+def brief_request(checkpoint: Checkpoint, manifest: Manifest, task: Task) -> Request:
     """A few steps at a small size. The guidance and the negative prompt are left to the artifact."""
     size = manifest.variant.size or (_REPACKED_SIZE if manifest.repacked else _SIZE)
-    request = Request(" ".join([*manifest.tokens[:1], _PROMPT]), (0,), size=size, steps=_STEPS)
+    request = Request(
+        " ".join([*manifest.tokens[:1], _PROMPT]), (0,), size=size, steps=_fewest_steps(checkpoint)
+    )
     return (
         request if task == "text-to-image" else with_start(replace(request, strength=1), task, pattern(*size))
     )

@@ -55,7 +55,7 @@ def read_small_files(folder: Place) -> Blueprint:
             blueprint.originals |= {f"{name}/{file}": data for file, data in originals.items()}
             index[name] = ["transformers", "CLIPTokenizer"]
     preprocessor = folder / FEATURE_EXTRACTOR_FILE
-    if class_in(index, "feature_extractor") and preprocessor.is_file():
+    if (class_in(index, "feature_extractor") or class_in(index, "safety_checker")) and preprocessor.is_file():
         # transformers 5 no longer has CLIPFeatureExtractor, which older pipelines name.
         config = read_config(preprocessor)
         require_valid(FeatureExtractorFields, config, str(preprocessor))
@@ -80,15 +80,22 @@ def read_blueprint(folder: Place, *, safety_checker: bool) -> Blueprint:
                 f"The {name} of {folder} is a {class_name[:100]}, by its {layout.INDEX}; "
                 f"only {CLASSES[name][0]} is supported."
             )
-        if name == "safety_checker" and not (folder / name).children():
-            raise SourceError(
-                f"{folder} lists a safety checker and lacks its folder. Restore it, or set "
-                "`safety_checker: false` in the recipe."
-            )
+        if name == "safety_checker":
+            _require_safety_files(blueprint, folder)
         blueprint.configs[name] = read_network_config(folder / name / layout.CONFIG, name)
     _repair_sample_size(blueprint)
     fit_tokenizers(blueprint, folder)
     return blueprint
+
+
+def _require_safety_files(blueprint: Blueprint, folder: Place) -> None:
+    has_folder = bool((folder / "safety_checker").children())
+    if not has_folder or FEATURE_EXTRACTOR_FILE not in blueprint.files:
+        raise SourceError(
+            f"{folder} lists a safety checker and lacks its "
+            f"{FEATURE_EXTRACTOR_FILE if has_folder else 'folder'}. "
+            "Restore it, or set `safety_checker: false` in the recipe."
+        )
 
 
 def _repair_sample_size(blueprint: Blueprint) -> None:

@@ -25,8 +25,9 @@ Side = Annotated[int, Field(ge=1, le=8192)]
 Number = Annotated[float, Field(allow_inf_nan=False)]
 Positive = Annotated[Number, Field(gt=0)]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
+Numeral = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 Activation = Literal["silu", "swish", "mish", "gelu", "relu"]
-# Some converters write null for false.
+# Some converters write null for false. Where the default is true, null could mean either.
 Flag = bool | None
 
 # A field's name, and what is wrong with it.
@@ -92,7 +93,7 @@ class UnetFields(_Blocks):
     attention_head_dim: Width | Levels[Width] = 8
     num_attention_heads: None = None
     cross_attention_dim: Width | Levels[Width] = 1280
-    only_cross_attention: Flag | Levels[bool] = False
+    only_cross_attention: bool | Levels[bool] = False
     downsample_padding: Literal[0, 1] = 1
     conv_in_kernel: Literal[1, 3, 5, 7] = 3
     conv_out_kernel: Literal[1, 3, 5, 7] = 3
@@ -120,7 +121,7 @@ class UnetFields(_Blocks):
     dual_cross_attention: Literal[False, None] = None
     class_embeddings_concat: Literal[False, None] = None
     center_input_sample: Flag = None
-    flip_sin_to_cos: Flag = None
+    flip_sin_to_cos: bool = True
     use_linear_projection: Flag = None
     upcast_attention: Flag = None
     resnet_skip_time_act: Flag = None
@@ -173,9 +174,9 @@ class VaeFields(_Blocks):
     latents_mean: list[Number] | None = None
     latents_std: list[Positive] | None = None
     force_upcast: Flag = None
-    use_quant_conv: Flag = None
-    use_post_quant_conv: Flag = None
-    mid_block_add_attention: Flag = None
+    use_quant_conv: bool = True
+    use_post_quant_conv: bool = True
+    mid_block_add_attention: bool = True
 
     def faults(self) -> Iterator[Fault]:
         yield from self.level_faults("down_block_types", "up_block_types")
@@ -193,6 +194,7 @@ class _ClipTower(ConfigFields):
     hidden_act: Literal["quick_gelu", Activation] = "quick_gelu"
     layer_norm_eps: Annotated[Positive, Field(le=1)] = 1e-5
     attention_dropout: Fraction = 0
+    id2label: dict[Numeral, str] | None = None
 
     def faults(self) -> Iterator[Fault]:
         if self.hidden_size % self.num_attention_heads:
@@ -220,6 +222,7 @@ class _VisionTower(_ClipTower):
 
 class SafetyCheckerFields(ConfigFields):
     projection_dim: Width = 512
+    id2label: dict[Numeral, str] | None = None
     text_config: _ClipTower | None = None
     vision_config: _VisionTower | None = None
     vision_config_dict: _VisionTower | None = None
@@ -287,18 +290,23 @@ class TokenFields(ConfigFields):
 class TokenizerFields(ConfigFields):
     model_max_length: Annotated[float, Field(ge=16)] | None = None
     padding_side: Literal["right"] = "right"
+    truncation_side: Literal["right", "left"] = "right"
     bos_token: str | TokenFields = ""
     eos_token: str | TokenFields = ""
     pad_token: str | TokenFields = ""
     unk_token: str | TokenFields = ""
-    added_tokens_decoder: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], TokenFields] = Field({})
+    added_tokens_decoder: dict[Numeral, TokenFields] = Field({})
+    additional_special_tokens: list[str | TokenFields] | None = None
+    extra_special_tokens: list[str | TokenFields] | dict[str, str | TokenFields] | None = None
+
+
+_Pixels = Annotated[int, Field(ge=1, le=1024)]
+_Sides = dict[Literal["height", "width", "shortest_edge", "longest_edge"], _Pixels | None]
 
 
 class FeatureExtractorFields(ConfigFields):
-    size: Annotated[int, Field(ge=1, le=1024)] | dict[str, Annotated[int, Field(ge=1, le=1024)] | None] = 224
-    crop_size: (
-        Annotated[int, Field(ge=1, le=1024)] | dict[str, Annotated[int, Field(ge=1, le=1024)] | None]
-    ) = 224
+    size: _Pixels | _Sides = 224
+    crop_size: _Pixels | _Sides = 224
     resample: Annotated[int, Field(ge=0, le=5)] = 3
     image_mean: Annotated[list[Number], Field(min_length=3, max_length=3)] = Field([0] * 3)
     image_std: Annotated[list[Positive], Field(min_length=3, max_length=3)] = Field([1] * 3)

@@ -33,6 +33,16 @@ def class_in(index: Config, name: str) -> str | None:
     return None
 
 
+def _list_needed(index: Config, folder: Place, needed: tuple[str, ...]) -> list[str]:
+    """List the networks that the pipeline cannot draw without, and that only the index lacks."""
+    unlisted = [
+        name for name in needed if not class_in(index, name) and (folder / name / layout.CONFIG).is_file()
+    ]
+    for name in unlisted:
+        index[name] = ["diffusers" if name == "vae" else "transformers", CLASSES[name][0]]
+    return [f"The folder's {name} is used, which its {layout.INDEX} does not list." for name in unlisted]
+
+
 def read_index(folder: Place) -> tuple[Config, list[str]]:
     """The index with a standard class and the parts that an artifact can hold, and notes on repairs."""
     file = folder / layout.INDEX
@@ -55,8 +65,10 @@ def read_index(folder: Place) -> tuple[Config, list[str]]:
             f"{folder} is a {stated[:100]}, by its {layout.INDEX}. Supported are the text-to-image, "
             "image-to-image and inpainting pipelines of Stable Diffusion 1, 2 and XL, which have a unet."
         )
+    is_xl = "XL" in class_name or class_in(index, "text_encoder_2")
+    notes = _list_needed(index, folder, ("vae", "text_encoder_2" if is_xl else "text_encoder"))
     if _STANDARD.fullmatch(class_name):
-        return index | {"_class_name": class_name}, []
+        return index | {"_class_name": class_name}, notes
     others = (name for name in stored if name not in (*_PARTS, *_UNUSED_PARTS, "_class_name"))
     if needed := next((name for name in others if class_in(stored, name)), None):
         raise SourceError(f"{folder} is a {stated[:100]}, whose {needed[:100]} is not supported.")
@@ -64,4 +76,4 @@ def read_index(folder: Place) -> tuple[Config, list[str]]:
     task = next((task for task in ("Inpaint", "Img2Img") if task in class_name), "")
     standard = f"StableDiffusion{size}{task}Pipeline"
     note = f"The source was saved by {stated[:100]}, whose code is not carried. It is built as a {standard}."
-    return index | {"_class_name": standard}, [note]
+    return index | {"_class_name": standard}, [*notes, note]

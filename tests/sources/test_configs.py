@@ -56,6 +56,12 @@ def folder(tiny, tmp_path):
         ("tokenizer/special_tokens_map.json", "pad_token", "<pad>"),
         ("safety_checker/config.json", "vision_config", {"patch_size": 0}),
         ("feature_extractor/preprocessor_config.json", "image_std", [0, 0, 0]),
+        ("feature_extractor/preprocessor_config.json", "crop_size", {"hieght": 32}),
+        (CLIP, "id2label", ["a"]),
+        (UNET, "flip_sin_to_cos", None),
+        (VAE, "use_quant_conv", None),
+        (TOKENIZER, "extra_special_tokens", 1),
+        (TOKENIZER, "truncation_side", "end"),
         (INDEX, "vae", "AutoencoderKL"),
     ],
     ids=str,
@@ -88,6 +94,8 @@ def test_damaged_merges_are_refused(folder, merges, message):
 REPAIRS = {
     "endless tokenizer": (TOKENIZER, {"model_max_length": int(1e30)}),
     "unlisted tokenizer": (INDEX, {"tokenizer": [None, None]}),
+    "unlisted networks": (INDEX, {"text_encoder": [None, None], "vae": None}),
+    "unlisted feature extractor": (INDEX, {"feature_extractor": [None, None]}),
     "Flax": (
         INDEX,
         {"scheduler": ["diffusers", "FlaxPNDMScheduler"], "_class_name": "FlaxStableDiffusionPipeline"},
@@ -133,6 +141,25 @@ def test_the_artifact_has_the_repairs_that_diffusers_makes_on_loading(folder, tm
     assert (scheduler["steps_offset"], scheduler["clip_sample"], unet["sample_size"]) == (1, False, 64)
     assert (theirs.scheduler.config.steps_offset, theirs.scheduler.config.clip_sample) == (1, False)
     assert theirs.unet.config.sample_size == 64
+
+
+def test_a_safety_checker_without_its_feature_extractor_is_refused(folder):
+    shutil.rmtree(folder / "feature_extractor")
+    with pytest.raises(SourceError, match="lacks its feature_extractor/preprocessor_config"):
+        opened(folder)
+
+
+def test_a_folder_saved_without_a_text_encoder_says_so_when_it_is_to_draw(folder, tmp_path):
+    edit_json(folder / INDEX, text_encoder=[None, None])
+    shutil.rmtree(folder / "text_encoder")
+    with pytest.raises(publisher.PublisherError, match="it lacks text_encoder"):
+        publisher.load_pipeline(build(tmp_path, folder))
+
+
+def test_a_scheduler_that_needs_four_steps_is_checked_with_four(folder, tmp_path):
+    edit_json(folder / SCHEDULER, skip_prk_steps=False)
+    drawing = json.loads((build(tmp_path, folder) / "manifest.json").read_bytes())["drawing"]
+    assert drawing["steps"] == 4 and drawing["psnr"] > SAME_IN_FP32
 
 
 def test_a_latent_consistency_folder_draws_as_its_own_pipeline_does(tmp_path):
