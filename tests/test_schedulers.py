@@ -137,8 +137,21 @@ def test_a_setting_is_never_ignored(config, name, settings, message):
         changed(config, name, **settings)
 
 
-def test_a_number_of_steps_that_fails_at_the_last_one_is_found_beforehand():
-    scheduler = make_scheduler(changed(ZERO_SNR, "dpm++-karras"))
-    trial_run(scheduler, 20)
-    with pytest.raises(SchedulerError, match="cannot take 50 steps"):
-        trial_run(scheduler, 50)
+def test_a_number_of_steps_that_fails_is_found_beforehand():
+    scheduler = diffusers.PNDMScheduler()
+    trial_run(scheduler, 4)
+    with pytest.raises(SchedulerError, match="cannot take 3 steps"):
+        trial_run(scheduler, 3)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "name"),
+    [
+        ("k_lms", "lms"),
+        ("k_euler_a", "euler-a"),
+        ("dpmpp_2m_sde_gpu", "dpm++-2m-sde"),
+        ("DPM++ 2S a Karras", "dpm++-sde-karras"),
+    ],
+)
+def test_the_web_uis_aliases(spelling, name):
+    assert scheduler_name(spelling) == name

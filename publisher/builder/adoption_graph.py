@@ -22,6 +22,7 @@ from publisher.checkpoint import StoredTensor
 from publisher.checks.outline import read_outline
 from publisher.errors import SourceError
 from publisher.sources.onnx_pipeline import ExportedGraph
+from publisher.sources.zeros import has_hole
 from publisher.template import WEIGHTS_FILE
 
 _GRAPH, _INITIALIZER = 7, 5
@@ -29,6 +30,8 @@ _GRAPH, _INITIALIZER = 7, 5
 LARGEST_EMBEDDED = 1024
 # Up to this size a tensor may be an attention mask, whose infinities are no damage.
 _LARGEST_MASK = 2**16
+
+_LAYERS = ("Conv", "NhwcConv", "MatMul", "Gemm", "Attention", "Gather")
 
 _MALFORMED = (ValueError, TypeError, LookupError, AssertionError, RuntimeError, DecodeError, InferenceError)
 
@@ -91,6 +94,18 @@ def _embedded_readers(graph: ExportedGraph, proto: onnx.ModelProto) -> dict[str,
     return {tensor.name: partial(_read_embedded, graph, *span) for tensor, span in pairs}
 
 
+def _read_weight(graph: ExportedGraph, name: str, read: Callable[[], Array]) -> Array:
+    """The checks hold an export against itself, so they would pass one that has lost its weights."""
+    array = read()
+    # SDXL's first text encoder may have a blank last layer.
+    if has_hole(name, array, may_be_zero=graph.model.parent.name == "text_encoder"):
+        raise SourceError(
+            f"The weights of {graph.label} have a stretch of zeros in {name}, as an unfinished download has. "
+            "Download or copy them again."
+        )
+    return array
+
+
 def _detach_weights(
     graph: ExportedGraph, model: ir.Model, embedded: dict[str, Callable[[], Array]]
 ) -> Adopted:
@@ -111,7 +126,11 @@ def _detach_weights(
         if tensor.nbytes <= LARGEST_EMBEDDED or (tensor.nbytes <= _LARGEST_MASK and np.isinf(read()).any()):
             value.const_value = ir.tensor(read(), name=name)
         else:
-            tensors[name] = StoredTensor(tuple(tensor.shape.numpy()), read)
+            is_weight = tensor.dtype.is_floating_point() and any(
+                node.op_type in _LAYERS for node in value.consumers()
+            )
+            checked = partial(_read_weight, graph, name, read) if is_weight else read
+            tensors[name] = StoredTensor(tuple(tensor.shape.numpy()), checked)
             value.const_value = placeholder(name, tensor.dtype, tensors[name].shape)
     return Adopted(model, tensors)
 

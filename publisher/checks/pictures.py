@@ -113,9 +113,7 @@ def draw_source(
     """With the recipe's sampling settings for what the request leaves open."""
     own = checkpoint.sampling
     request = replace(request, guidance=own.guidance, negative_prompt=own.negative_prompt)
-    pipeline = source_pipeline(
-        checkpoint, manifest, networks, task, [request.prompt, request.negative_prompt or ""]
-    )
+    pipeline = source_pipeline(checkpoint, manifest, networks, task, request)
     recording = record(pipeline) if recorded else {}
     trial = trial_run(pipeline.scheduler, own.steps or _USUAL_STEPS).numpy()
     output = call(pipeline, label, arguments_for(pipeline, request) | {"output_type": "np"})

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,10 @@ from publisher.artifact.manifest import Manifest
 from publisher.artifact.tasks import Task
 from publisher.checkpoint import SCHEDULER_FILE, Checkpoint
 from publisher.families import TOKENIZER_OF
+from publisher.runtime.drawing import Request
 from publisher.runtime.pipelines import construct, diffusers_class, load_tokenizer, with_own_settings
 from publisher.runtime.prompts import chunks_of
-from publisher.runtime.scheduling import make_scheduler
+from publisher.runtime.scheduling import make_scheduler, starts_twice
 
 
 @contextmanager
@@ -59,11 +60,11 @@ def source_pipeline(
     manifest: Manifest,
     networks: Mapping[str, Any],
     task: Task,
-    prompts: Sequence[str],
+    request: Request,
 ) -> Any:
     """It has no safety checker, which would only hide the picture.
 
-    Its class is diffusers' own, unless only ours can read one of the `prompts`.
+    Its class is diffusers' own, unless only ours can read the request's prompts or take its steps.
     """
     scheduler = checkpoint.originals.get(SCHEDULER_FILE) or checkpoint.files[SCHEDULER_FILE]
     tokenizers = {
@@ -74,10 +75,10 @@ def source_pipeline(
     parts = {**networks, **tokenizers, "scheduler": make_scheduler(json.loads(scheduler))}
     pipeline_class = diffusers_class(manifest, task)
     pipeline = construct(pipeline_class, checkpoint.index or {}, parts)
-    if all(
+    if not starts_twice(pipeline.scheduler, request.steps or 1) and all(
         _diffusers_can_read(pipeline, tokenizer, text)
         for tokenizer in tokenizers.values()
-        for text in prompts
+        for text in (request.prompt, request.negative_prompt or "")
     ):
         return pipeline
     return construct(with_own_settings(pipeline_class), checkpoint.index or {}, parts)

@@ -28,6 +28,8 @@ SCHEDULER_SPELLINGS = {
     "dpm++ 2m": "dpm++",
     "dpmpp_2m": "dpm++",
     "dpm++ 2s": "dpm++-single",
+    "dpm++ 2s a": "dpm++-sde",
+    "dpmpp_2s_ancestral": "dpm++-sde",
     "dpm_2_ancestral": "dpm2-a",
     "euler_ancestral": "euler-a",
     "plms": "pndm",
@@ -68,7 +70,11 @@ def choose(given: object, choices: Iterable[str], spellings: Mapping[str, str] |
 def scheduler_name(given: object) -> str:
     """The short name, with its sigmas if it names any: `DPM++ 2M Karras` is `dpm++-karras`."""
     ending = _SIGMAS_ENDING.fullmatch(given[:100]) if isinstance(given, str) else None
-    name = choose(ending[1] if ending else given, SCHEDULERS, SCHEDULER_SPELLINGS)
+    stem = ending[1] if ending else given
+    # The web UIs' k_ names a library, and their _gpu where the noise is made.
+    name = choose(
+        re.sub(r"^k_|_gpu$", "", stem) if isinstance(stem, str) else stem, SCHEDULERS, SCHEDULER_SPELLINGS
+    )
     return f"{name}-{ending[2].lower()}" if ending else name
 
 

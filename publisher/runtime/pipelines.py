@@ -23,8 +23,8 @@ from publisher.recipe.spec import Sampling, few_step_sampling
 from publisher.runtime import modules
 from publisher.runtime.components import Component
 from publisher.runtime.models import Model
-from publisher.runtime.prompts import embed_prompts
-from publisher.runtime.scheduling import make_scheduler
+from publisher.runtime.prompts import embed_prompts, with_further_vectors
+from publisher.runtime.scheduling import make_scheduler, start_at_first_step
 
 _INDEX_FLAGS = ("force_zeros_for_empty_prompt", "requires_aesthetics_score")
 
@@ -90,7 +90,15 @@ def with_own_settings(base: Any) -> Any:
         call.arguments |= embed_prompts(self, call.arguments, weighted=self.weighted)
         return base.encode_prompt(*call.args, **call.kwargs)
 
+    def prepare_extra_step_kwargs(self: Any, *arguments: Any, **named: Any) -> Any:
+        # Every pipeline calls this between setting the timesteps and taking the first step.
+        start_at_first_step(self.scheduler)
+        return base.prepare_extra_step_kwargs(self, *arguments, **named)
+
     members = {
+        "prepare_extra_step_kwargs": prepare_extra_step_kwargs,
+        # compel asks for this. diffusers' own misses a token that has a capital.
+        "_maybe_convert_prompt": lambda self, prompt, tokenizer: with_further_vectors(tokenizer, prompt),
         "__call__": __call__,
         "encode_prompt": encode_prompt,
         "sampling": Sampling(),

@@ -34,6 +34,13 @@ def _token_ids(tokenizer: Any, text: str) -> list[int]:
     return ids
 
 
+def with_further_vectors(tokenizer: Any, text: str) -> str:
+    """The text with the further vectors of each textual inversion spelled out."""
+    ids = _token_ids(tokenizer, text)
+    is_same = ids == tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+    return text if is_same else str(tokenizer.decode(ids))
+
+
 def chunks_of(tokenizer: Any, prompt: str, *, weighted: bool = False) -> list[Chunk]:
     if len(prompt) > MAX_CHARACTERS:
         raise PublisherError(f"The prompt is past the limit of {MAX_CHARACTERS:,} characters.")
@@ -121,16 +128,22 @@ def embed_prompts(pipeline: Any, given: Mapping[str, Any], *, weighted: bool) ->
             "take one. Shorten it, or use a variant without a fixed `batch`."
         )
 
-    result: dict[str, Any] = {}
-    for side in sides:
+    def encode(side: str, prompts: Sequence[Sequence[list[Chunk]]], count: int) -> tuple[torch.Tensor, Any]:
         layer = -2 - (0 if side else given["clip_skip"] or 0) if is_xl else None
         encoded = [
-            _encode(
-                tokenizers[at], getattr(pipeline, f"text_encoder{suffix}"), chunked[side, at], length, layer
-            )
-            for at, suffix in enumerate(suffixes)
+            _encode(tokenizer, getattr(pipeline, f"text_encoder{suffix}"), chunks, count, layer)
+            for tokenizer, suffix, chunks in zip(tokenizers, suffixes, prompts, strict=True)
         ]
-        result[f"{side}prompt_embeds"] = torch.cat([states for states, _ in encoded], dim=-1)
-        if is_xl and given[f"{side}pooled_prompt_embeds"] is None:
-            result[f"{side}pooled_prompt_embeds"] = encoded[-1][1]
+        return torch.cat([states for states, _ in encoded], dim=-1), encoded[-1][1]
+
+    result: dict[str, Any] = {}
+    for side in ("", "negative_"):
+        name = f"{side}prompt_embeds"
+        if side in sides:
+            result[name], pooled = encode(side, [chunked[side, at] for at in range(len(tokenizers))], length)
+            if is_xl and given[f"{side}pooled_prompt_embeds"] is None:
+                result[f"{side}pooled_prompt_embeds"] = pooled
+        elif given[name] is not None and (lacking := length - math.ceil(given[name].shape[1] / positions)):
+            filling, _ = encode(side, [[[]] * len(given[name])] * len(tokenizers), lacking)
+            result[name] = torch.cat([given[name], filling.to(given[name])], dim=1)
     return result

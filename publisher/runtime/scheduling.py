@@ -38,6 +38,22 @@ def step(
     return scheduler.step(predicted, timestep, latents, **seeded).prev_sample
 
 
+def start_at_first_step(scheduler: Any) -> None:
+    """Left to find its place by the timestep, a scheduler whose first two are equal runs past its last.
+
+    Of diffusers' pipelines, only that for text-to-image with SD1 and SD2 does not see to this.
+    """
+    if getattr(scheduler, "begin_index", 0) is None:
+        scheduler.set_begin_index(0)
+
+
+def starts_twice(scheduler: Any, steps: int) -> bool:
+    trial = copy.deepcopy(scheduler)
+    trial_run(trial, steps)
+    trial.set_timesteps(steps)
+    return len(trial.timesteps) > 1 and bool(trial.timesteps[0] == trial.timesteps[1])
+
+
 def trial_run(scheduler: Any, steps: int) -> Any:
     """The result of all the steps on a few numbers. Raises SchedulerError if there is none.
 
@@ -46,6 +62,7 @@ def trial_run(scheduler: Any, steps: int) -> Any:
     trial, generator = copy.deepcopy(scheduler), torch.Generator().manual_seed(0)
     try:
         trial.set_timesteps(steps)
+        start_at_first_step(trial)
         latents = torch.randn(1, 4, 2, 2, generator=generator) * trial.init_noise_sigma
         for timestep in trial.timesteps:
             latents = step(

@@ -146,6 +146,20 @@ def _from_single_file(recipe: Recipe, lineage: Lineage, place: Place) -> Checkpo
     if config_folder:
         # A folder made for this model knows its size better than metadata does.
         said = replace(said, size=None)
+    configured = describe_scheduler(blueprint.scheduler).prediction
+    if (
+        (config_folder or source.family)
+        and configured
+        and configured.firm
+        and not (said.prediction and said.prediction.firm)
+    ):
+        # The recipe chose this config, so it counts before metadata.
+        said = replace(said, prediction=replace(configured, firm=False))
+    if unused := file.unused():
+        blueprint.notes.append(
+            f"{len(unused)} of the file's tensors belong to no network of the pipeline and are left out, "
+            f"such as {unused[0][:100]}."
+        )
     pipeline = _Pipeline(config_folder or place, blueprint, networks, said, family or lineage.family)
     return _changed(recipe, lineage, pipeline)
 
@@ -162,9 +176,9 @@ def _family(pipeline: _Pipeline) -> str:
 def _swap_networks(recipe: Recipe, lineage: Lineage, pipeline: _Pipeline) -> None:
     blueprint, networks, wanted = pipeline.blueprint, pipeline.networks, layout.networks_wanted(recipe)
     if recipe.unet and lineage.unet:
-        unet, said = swaps.swapped_unet(locate(recipe.unet, lineage.unet, ["unet"]), blueprint)
+        place = locate(recipe.unet, lineage.unet, ["unet"])
+        unet, pipeline.said = swaps.swapped_unet(place, blueprint, pipeline.said)
         networks |= {"unet": unet} if "unet" in wanted else {}
-        pipeline.said = replace(said, size=None).over(pipeline.said)
     if latents := pipeline.said.latents:
         if "XL" not in blueprint.index["_class_name"]:
             raise SourceError(
@@ -193,6 +207,31 @@ def _heed_lora(recipe: Recipe, pipeline: _Pipeline, lora: Lora, scale: float) ->
             f"{lora.place} was trained with {theirs.value} ({theirs.evidence}), and the source is {ours}. "
             "Under `source`, set `prediction_type` to what the merged model predicts."
         )
+    has_zero_snr = (
+        pipeline.said.zero_snr.value
+        if pipeline.said.zero_snr
+        else pipeline.blueprint.scheduler.get("rescale_betas_zero_snr")
+    )
+    if (wanted := lora.description.zero_snr) and not has_zero_snr and recipe.source.zero_terminal_snr is None:
+        if ours != "epsilon":
+            raise SourceError(
+                f"{lora.place} was trained with zero terminal SNR ({wanted.evidence}), and the source was "
+                "not. Under `source`, set `zero_terminal_snr` to what the merged model needs."
+            )
+        pipeline.blueprint.notes.append(
+            "A LoRA was trained with zero terminal SNR, which an epsilon model cannot be sampled with."
+        )
+
+
+def _without_unread_damage(
+    networks: dict[str, Network], family: str, blueprint: Blueprint
+) -> dict[str, Network]:
+    encoder = networks.get("text_encoder") if family == "sdxl-base" else None
+    if not (blanked := encoder and text_layers.blank_damaged_last_layer(encoder)):
+        return networks
+    note = "The last layer of text_encoder is damaged or missing. SDXL never reads it, so it is zero here."
+    blueprint.notes += [] if note in blueprint.notes else [note]
+    return networks | {"text_encoder": blanked}
 
 
 def _changed(recipe: Recipe, lineage: Lineage, pipeline: _Pipeline) -> Checkpoint:
@@ -205,8 +244,13 @@ def _changed(recipe: Recipe, lineage: Lineage, pipeline: _Pipeline) -> Checkpoin
     ]
     for lora, scale in loras:
         _heed_lora(recipe, pipeline, lora, scale)
-    networks = with_loras(networks, loras, blueprint.configs)
-    inversions = [each for lora, _ in loras for each in lora.embeddings]
+    # The source may lack a layer that a LoRA changes, and a LoRA may damage one.
+    networks = _without_unread_damage(networks, family, blueprint)
+    if loras:
+        networks = _without_unread_damage(with_loras(networks, loras, blueprint.configs), family, blueprint)
+    inversions = [
+        embeddings.under_a_free_token(each, blueprint) for lora, _ in loras for each in lora.embeddings
+    ]
     for embedding, applied in zip(recipe.embeddings, lineage.embeddings, strict=True):
         inversions += read_embeddings(locate(embedding, applied.origin), embedding.token)
     added_tokens: dict[str, list[str]] = {}
@@ -221,12 +265,6 @@ def _changed(recipe: Recipe, lineage: Lineage, pipeline: _Pipeline) -> Checkpoin
         )
     if clip_skip:
         networks = text_layers.with_clip_skip(networks, clip_skip, family)
-    encoder = networks.get("text_encoder") if family == "sdxl-base" else None
-    if encoder and (blanked := text_layers.blank_damaged_last_layer(encoder)):
-        networks["text_encoder"] = blanked
-        blueprint.notes.append(
-            "The last layer of text_encoder is damaged or missing. SDXL never reads it, so it is zero here."
-        )
     pipeline.networks = networks
     return Checkpoint(**_finished(recipe, pipeline), added_tokens=added_tokens)
 

@@ -9,6 +9,7 @@ from publisher.families import TOKENIZER_OF
 from publisher.sources import layout, tokenizer_files
 from publisher.sources.config_fields import FeatureExtractorFields, require_valid
 from publisher.sources.config_files import Config, encode, read_config, read_network_config, read_text
+from publisher.sources.fitting import require_fitting_networks, require_fitting_tokenizers
 from publisher.sources.pipeline_index import ABSENT, CLASSES, class_in, read_index
 from publisher.sources.places import Place
 from publisher.sources.scheduler_config import read_scheduler
@@ -84,6 +85,7 @@ def read_blueprint(folder: Place, *, safety_checker: bool) -> Blueprint:
             _require_safety_files(blueprint, folder)
         blueprint.configs[name] = read_network_config(folder / name / layout.CONFIG, name)
     _repair_sample_size(blueprint)
+    require_fitting_networks(blueprint.index, blueprint.configs, folder)
     fit_tokenizers(blueprint, folder)
     return blueprint
 
@@ -119,16 +121,13 @@ def fit_tokenizers(blueprint: Blueprint, folder: Place) -> None:
         tokenizer.config["model_max_length"] = int(
             min(tokenizer.config.get("model_max_length") or positions, positions)
         )
-        if max(tokenizer.vocabulary.values()) >= rows:
-            raise SourceError(
-                f"{folder / encoder / layout.CONFIG} has a wrong vocab_size: {rows} is less than {name} has."
-            )
         if unlearnt := [token["content"] for number, token in tokenizer.added.items() if number >= rows]:
             tokenizer.added = {number: token for number, token in tokenizer.added.items() if number < rows}
             blueprint.notes.append(
                 f"{name} lists tokens for which {encoder} has no weights, and they are left out: "
                 f"{', '.join(unlearnt[:10])}."
             )
+    require_fitting_tokenizers(blueprint.tokenizers, blueprint.configs, folder)
 
 
 def licences(folder: Place) -> dict[str, bytes]:

@@ -259,7 +259,7 @@ class SchedulerFields(ConfigFields):
     steps_offset: Small = 0
     solver_order: Literal[1, 2, 3] = 2
     original_inference_steps: Annotated[int, Field(ge=1, le=100_000)] = 1
-    sigma_min: Positive | None = None
+    sigma_min: Annotated[Number, Field(ge=0)] | None = None
     sigma_max: Positive | None = None
     sigma_data: Positive = 1
     rho: Positive = 1
@@ -290,6 +290,7 @@ class TokenFields(ConfigFields):
 class TokenizerFields(ConfigFields):
     model_max_length: Annotated[float, Field(ge=16)] | None = None
     padding_side: Literal["right"] = "right"
+    model_input_names: list[str] = Field([])
     truncation_side: Literal["right", "left"] = "right"
     bos_token: str | TokenFields = ""
     eos_token: str | TokenFields = ""

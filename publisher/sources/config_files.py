@@ -11,6 +11,9 @@ Config = dict[str, Any]
 
 _LOCAL_KEY = re.compile(r"_commit_hash|is_local|local_files_only|(hf_|use_auth_)?token|.*_(path|file|dir)")
 _LOCAL_VALUE = re.compile(r"(/|\\\\|~/|\.\.?[/\\]|[A-Za-z]:[/\\])[^/\\]+[/\\]")
+# transformers saves how a model was last called, which would change what it returns here.
+_CALL_OPTIONS = ("return_dict", "output_attentions", "torchscript")
+_VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+(\.dev[0-9]+)?")
 
 
 def without_local_traces(value: Any) -> Any:
@@ -44,6 +47,9 @@ def read_network_config(file: Place, network: str) -> Config:
     # The config of a whole CLIP, from which transformers takes the text encoder's.
     if network.startswith("text_encoder") and isinstance(config.get("text_config"), dict):
         config = config["text_config"]
+    config = {key: value for key, value in config.items() if key not in _CALL_OPTIONS}
+    if not _VERSION.fullmatch(str(config.get("_diffusers_version"))):
+        config.pop("_diffusers_version", None)
     require_valid(NETWORK_FIELDS[network], config, str(file))
     return config
 

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any, Generic, TypeVar
@@ -23,7 +23,9 @@ from publisher.sources.single_file import SingleFile
 
 Value = TypeVar("Value")
 
-_YAML_VALUE = r"""(?m)^[ \t]*{}:[ \t]*["']?([\w.+-]+)"""
+_YAML_VALUE = r"""(?m)^[^#\n]*?\b{}["']?:[ \t]*["']?([\w.+-]+)"""
+# The configs of SDXL's original code have no `parameterization`, and name a class for it.
+_V_SCALING = re.compile(r"(?m)^[^#\n]*\.VScaling\b")
 _PLAYGROUND_SCHEDULE = {
     "sigma_min": 0.002,
     "sigma_max": 80.0,
@@ -142,17 +144,20 @@ def _describe_tensors(file: SingleFile) -> Description:
             edm=Claim(schedule, evidence),
             preset=Claim(presets.EDM, evidence),
         )
-    zero_snr = Claim(True, "it has a ztsnr tensor", firm=True) if "ztsnr" in tensors else None
-    if not zero_snr and (table := tensors.get("alphas_cumprod")) and table.shape == (1000,):
+    marked, table = describe_markers(tensors), tensors.get("alphas_cumprod")
+    if table and table.shape == (1000,):
         first, last = table.read()[[0, -1]].astype(np.float64)
         # The usual schedule ends at 0.0047. Merges and fp8 can garble the table, so both ends must fit.
         if 0.999 < first < 0.9995 and 0 <= last < 1e-6:
-            zero_snr = Claim(True, "its alphas_cumprod table ends at zero")
+            return marked.over(Description(zero_snr=Claim(True, "its alphas_cumprod table ends at zero")))
+    return marked
+
+
+def describe_markers(names: Collection[str]) -> Description:
+    """ComfyUI's empty tensors, whose names are all that they say."""
     return Description(
-        prediction=Claim("v_prediction", "it has a v_pred tensor", firm=True)
-        if "v_pred" in tensors
-        else None,
-        zero_snr=zero_snr,
+        prediction=Claim("v_prediction", "it has a v_pred tensor", firm=True) if "v_pred" in names else None,
+        zero_snr=Claim(True, "it has a ztsnr tensor", firm=True) if "ztsnr" in names else None,
     )
 
 
@@ -181,7 +186,7 @@ def _describe_web_ui_config(place: Place) -> Description:
     except ValueError:
         raise SourceError(f"{file} has a wrong linear_start or linear_end: each must be a number.") from None
     require_valid(SchedulerFields, betas, str(file))
-    predicted = _prediction_type(kind) if kind else None
+    predicted = _prediction_type(kind) if kind else "v_prediction" if _V_SCALING.search(text) else None
     return Description(
         prediction=Claim(predicted, evidence, firm=predicted == "v_prediction") if predicted else None,
         betas=Claim(betas, evidence) if betas != _SD_BETAS else None,
@@ -208,10 +213,12 @@ def _describe_workflow(metadata: Mapping[str, str]) -> Description:
     """ComfyUI writes the type that a model was loaded with, even where the workflow then set another."""
     with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         for node in _models_before_saving(json.loads(metadata["prompt"])):
+            evidence = "the ComfyUI workflow in its metadata says so"
+            if node["class_type"] == "ModelSamplingContinuousEDM":
+                return Description(preset=Claim(presets.EDM, evidence))
             if node["class_type"] == "ModelSamplingDiscrete" and isinstance(
                 kind := node["inputs"]["sampling"], str
             ):
-                evidence = "the ComfyUI workflow in its metadata says so"
                 return Description(
                     prediction=Claim(_prediction_type(kind), evidence),
                     zero_snr=Claim(True, evidence) if node["inputs"].get("zsnr") is True else None,

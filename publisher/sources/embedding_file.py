@@ -52,6 +52,8 @@ def read_embeddings(place: Place, token: str | None) -> list[Embedding]:
     tensors = contents.tensors
     if not tensors or any(name.endswith((".weight", ".bias", ".alpha")) for name in tensors):
         raise SourceError(f"{place} is listed under `embeddings` and holds no textual inversion.")
+    if output := next((name for name in tensors if re.fullmatch(r"clip_[lg]_out", name)), None):
+        raise SourceError(f"{place} changes a text encoder's output ({output}), which a token cannot do.")
     # Pivotal tuning has a token for each row, and calls them <s0>, <s1> and so on.
     if not token and tensors.keys() <= {*_BY_ROW}:
         count = min(tensor.shape[0] if tensor.shape else 0 for tensor in tensors.values())
@@ -76,6 +78,8 @@ def bundled_embeddings(place: Place, tensors: Tensors) -> list[Embedding]:
     by_token: dict[str, Tensors] = {}
     for name, tensor in tensors.items():
         match = _BUNDLED.fullmatch(name)
+        if ".string_to_token." in name:
+            continue
         if not match:
             raise SourceError(f"{place} bundles {name[:100]}, which is no textual inversion for CLIP.")
         by_token.setdefault(match["token"], {})[name] = tensor

@@ -18,6 +18,7 @@ from publisher.recipe.names import token_problem
 from publisher.sources.blueprint import Blueprint
 from publisher.sources.embedding_file import Embedding
 from publisher.sources.tensors import Array
+from publisher.sources.tokenizer_files import Tokenizer
 
 _TABLE = "text_model.embeddings.token_embedding.weight"
 
@@ -30,6 +31,43 @@ def tokens_in(blueprint: Blueprint) -> tuple[str, ...]:
     )
 
 
+def _is_taken(token: str, tokenizer: Tokenizer) -> bool:
+    word = token.lower()
+    return (
+        word in tokenizer.vocabulary
+        or f"{word}</w>" in tokenizer.vocabulary
+        or word in map(str.lower, tokenizer.extra)
+    )
+
+
+def under_a_free_token(embedding: Embedding, blueprint: Blueprint) -> Embedding:
+    """A recipe cannot rename what a LoRA bundles, so an embedding that is named as a word gets brackets."""
+    if not any(_is_taken(embedding.token, tokenizer) for tokenizer in blueprint.tokenizers.values()):
+        return embedding
+    blueprint.notes.append(
+        f"The embedding {embedding.token} is named as a word, so its token is <{embedding.token}>."
+    )
+    return replace(embedding, token=f"<{embedding.token}>")
+
+
+def _have_same_vectors(one: Embedding, other: Embedding) -> bool:
+    return all(any(np.array_equal(new.read(), old.read()) for old in one.vectors) for new in other.vectors)
+
+
+def _require_own_vectors(embeddings: Sequence[Embedding], tokenizer: Tokenizer) -> None:
+    """The token `style_1` would be read as the second vector of `style`."""
+    words = {*tokenizer.extra, *(each.token for each in embeddings)}
+    for embedding in embeddings:
+        numbered = re.fullmatch(r"(.+)_\d+", embedding.token)
+        if (
+            numbered and numbered[1] in words
+        ) or f"{embedding.token}_{embedding.vectors[0].shape[0]}" in tokenizer.extra:
+            raise SourceError(
+                f"The token {embedding.token} of {embedding.label} differs from another only by a number, "
+                "as the further vectors of one embedding do. Give it another in `token`."
+            )
+
+
 def _by_token(embeddings: Sequence[Embedding]) -> list[Embedding]:
     """diffusers saves an embedding for SDXL as two files, one for each text encoder."""
     joined: dict[str, Embedding] = {}
@@ -38,12 +76,12 @@ def _by_token(embeddings: Sequence[Embedding]) -> list[Embedding]:
             raise SourceError(f"The token of {embedding.label} is not usable: {problem}. Set `token`.")
         # Prompts are read in lower case.
         earlier = joined.setdefault(embedding.token.lower(), embedding)
-        if earlier is embedding:
+        if earlier is embedding or _have_same_vectors(earlier, embedding):
             continue
         if {each.shape[1] for each in earlier.vectors} & {each.shape[1] for each in embedding.vectors}:
             raise SourceError(
                 f"{earlier.label} and {embedding.label} both have the token {embedding.token}. Give one "
-                "another in `token`."
+                "another in `token`, or remove one."
             )
         joined[embedding.token.lower()] = replace(
             earlier,
@@ -87,18 +125,18 @@ def with_embeddings(
         vectors = [_vectors_for(each, encoder, config.get("hidden_size", 512)) for each in joined]
         if encoder not in networks:
             continue
-        first, taken = tokenizer.size, {token.lower() for token in (*tokenizer.vocabulary, *tokenizer.extra)}
+        first = tokenizer.size
+        _require_own_vectors(joined, tokenizer)
         for embedding, matrix in zip(joined, vectors, strict=True):
             for token in (
                 embedding.token,
                 *(f"{embedding.token}_{row}" for row in range(1, matrix.shape[0])),
             ):
-                if token.lower() in taken or f"{token.lower()}</w>" in taken:
+                if _is_taken(token, tokenizer):
                     raise SourceError(
                         f"The token {token} of {embedding.label} is a word that the tokenizer already has. "
                         f"Give it another in `token`, such as <{embedding.token}>."
                     )
-                taken.add(token.lower())
                 tokenizer.add(token)
                 added.setdefault(name, []).append(token)
         network = networks[encoder]

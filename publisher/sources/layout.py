@@ -16,8 +16,11 @@ CARRIED = ("scheduler", *TOKENIZERS, "feature_extractor")
 WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin")
 
 _LIBRARY_NAMES = ("pytorch_lora_weights.", "adapter_model.", "diffusion_pytorch_model.")
+_NAMELESS_FOLDER = re.compile(r"unet|snapshots|[0-9a-f]{40}")
 _LICENCE = re.compile(r"(licen[cs]e|notice)([-_.](?!py$|json$)[a-z0-9]+){0,3}", re.IGNORECASE)
-_WEB_UI_CONFIG = re.compile(rb"^[ \t]*(parameterization|linear_start|linear_end):", re.MULTILINE)
+_WEB_UI_CONFIG = re.compile(
+    rb"^[^#\n]*(\b(parameterization|linear_start|linear_end)[\"']?:|\.VScaling\b)", re.MULTILINE
+)
 # The precision comes before the shard's number or after it, depending on the library's version.
 _WEIGHTS = re.compile(
     r"(?P<stem>diffusion_pytorch_model|pytorch_model|model)(?P<before>\.(?:fp16|bf16))?"
@@ -104,8 +107,19 @@ def licence_files(folder: Place) -> list[Place]:
 def own_names(place: Place) -> list[str]:
     """A file's names: also behind its links, and its folder's where its own says nothing."""
     names = [alias.path.name for alias in place.aliases() if alias.path.name]
-    is_unnamed = not place.is_file() or place.path.name.startswith(_LIBRARY_NAMES)
-    return [*names, place.store.name] if is_unnamed else names
+    if place.is_file() and not place.path.name.startswith(_LIBRARY_NAMES):
+        return names
+    folders = (folder.name for folder in (place, *place.enclosing()) if not folder.is_file())
+    named = next((name for name in folders if not _NAMELESS_FOLDER.fullmatch(name)), "")
+    # The Hub's client keeps a repository as models--OWNER--NAME.
+    return list(dict.fromkeys([*names, place.store.name, re.sub(r"^models--.*--", "", named)]))
+
+
+def pipeline_around(place: Place) -> Place | None:
+    """The pipeline whose `unet` folder this is, or lies in."""
+    folder = place.parent if place.is_file() else place
+    around = next(folder.enclosing(), None) if folder.name == "unet" else None
+    return around if around and is_pipeline(around) else None
 
 
 def _beside(file: Place, *endings: str) -> Iterator[Place]:
@@ -148,12 +162,16 @@ def adapter_config(file: Place) -> Place | None:
 
 def files_used(place: Place, networks: Collection[str]) -> list[Place]:
     """All that can affect a build from a settled place, given the networks whose weights it takes."""
+    around = pipeline_around(place) if "unet" in networks else None
+    described = files_used(around, ()) if around else []
     if place.is_file():
         vae = web_ui_vae(place) if "vae" in networks else None
         config = model_config(place) if "unet" in networks else None
-        return list(filter(None, [place, web_ui_config(place), vae, config, adapter_config(place)]))
+        return list(
+            filter(None, [place, web_ui_config(place), vae, config, adapter_config(place), *described])
+        )
     if not is_pipeline(place):
-        return [place / CONFIG, *weight_files(place), *licence_files(place)]
+        return [place / CONFIG, *weight_files(place), *licence_files(place), *described]
     files = [place / INDEX, *licence_files(place)]
     for name in (*NETWORKS, *CARRIED):
         files += [file for file in (place / name).children() if file.path.suffix in (".json", ".txt")]

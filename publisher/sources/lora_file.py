@@ -9,7 +9,7 @@ from publisher import events
 from publisher.checkpoint import StoredTensor
 from publisher.errors import SourceError
 from publisher.sources import layout
-from publisher.sources.description import Description, describe_metadata, describe_name
+from publisher.sources.description import Description, describe_markers, describe_metadata, describe_name
 from publisher.sources.embedding_file import BUNDLE_PREFIX, Embedding, bundled_embeddings
 from publisher.sources.lora_updates import Update, update_of
 from publisher.sources.places import Place, parse_json
@@ -100,6 +100,16 @@ def _target_of(key: str) -> tuple[str, str]:
     return network, re.sub(r"\.to_(q|k|v|out)$", r".\1_proj", module)
 
 
+def _part_of(name: str) -> tuple[str, str | None]:
+    """A tensor's module, and which part of it the tensor is."""
+    match = _PART.search(name)
+    key, part = (name[: match.start()], match.lastgroup) if match else (name, None)
+    if part in ("dora_scale", "magnitude") and key.startswith("lora_") and "." in key:
+        # diffusers' converter to kohya's names leaves a dot in these, and leaves them PEFT's magnitudes.
+        return key.replace(".", "_"), "magnitude"
+    return key, part
+
+
 def read_lora(place: Place) -> Lora:
     if not place.is_file():
         raise SourceError(f"{place} is listed under `loras` and is a model's folder. Name the LoRA's file.")
@@ -112,12 +122,12 @@ def read_lora(place: Place) -> Lora:
     parts: dict[str, dict[str, StoredTensor]] = {}
     bundled, strays = {}, []
     for name, tensor in contents.tensors.items():
-        match = _PART.search(name)
+        key, part = _part_of(name)
         if name.startswith(BUNDLE_PREFIX):
             bundled[name] = tensor
-        elif match and match.lastgroup and match.lastgroup not in parts.setdefault(name[: match.start()], {}):
-            parts[name[: match.start()]][match.lastgroup] = tensor
-        else:
+        elif part and part not in parts.setdefault(key, {}):
+            parts[key][part] = tensor
+        elif name not in ("v_pred", "ztsnr"):
             strays.append(name)
     if not any(each.keys() - {"alpha"} for each in parts.values()):
         raise SourceError(f"{place} is listed under `loras` and holds no LoRA weights.")
@@ -125,7 +135,7 @@ def read_lora(place: Place) -> Lora:
         raise SourceError(
             f"{place} has {len(strays)} tensors that are no part of a LoRA, such as {strays[0]}."
         )
-    settings = _settings(place, contents.metadata)
+    settings = _settings(place, contents.metadata, has_alphas=any("alpha" in each for each in parts.values()))
     modules = [_module(place, key, each, settings) for key, each in parts.items()]
     if not bundled and not any(
         each.magnitude or (each.gain and not each.update.is_zero()) for each in modules
@@ -134,13 +144,18 @@ def read_lora(place: Place) -> Lora:
             f"{place} changes nothing: in each module, a weight or the alpha is zero. It was saved before "
             "any training, or damaged. Remove it from `loras`."
         )
-    description = describe_metadata(contents.metadata).over(describe_name(place))
+    description = (
+        describe_markers(contents.tensors)
+        .over(describe_metadata(contents.metadata))
+        .over(describe_name(place))
+    )
     return Lora(place, modules, bundled_embeddings(place, bundled), description)
 
 
-def _settings(place: Place, metadata: dict[str, str]) -> dict[str, Any]:
+def _settings(place: Place, metadata: dict[str, str], *, has_alphas: bool) -> dict[str, Any]:
     """What gives alpha where no tensor does, under PEFT's names: metadata, or a file beside the tensors."""
-    beside = layout.adapter_config(place)
+    # PEFT saves no alpha tensors, so a config beside a file that has them is another adapter's.
+    beside = None if has_alphas else layout.adapter_config(place)
     if "lora_adapter_metadata" in metadata:
         settings = parse_json(metadata["lora_adapter_metadata"], f"The metadata of {place}")
     elif beside:
@@ -177,6 +192,8 @@ def _module(place: Place, key: str, parts: dict[str, StoredTensor], settings: di
         shapes = ", ".join(f"{part} {list(tensor.shape)}" for part, tensor in parts.items())
         raise SourceError(f"{place} is damaged: the parts of {key} do not fit each other: {shapes}.")
     network, name = _target_of(key)
+    if network == "text_encoder" and "CLIPTextModelWithProjection" in str(settings.get("auto_mapping")):
+        network = "text_encoder_2"
 
     def setting(field: str) -> Any:
         return settings.get(f"{network}.{field}", settings.get(field))
@@ -211,7 +228,7 @@ def _module(place: Place, key: str, parts: dict[str, StoredTensor], settings: di
 
 def _is_meant(place: Place, pattern: str, module: str) -> bool:
     """PEFT's patterns name the end of a module. They may be regular expressions, which are never run."""
-    ending = pattern.replace("\\.", ".")
+    ending = pattern.replace("\\.", ".").removeprefix("^").removesuffix("$")
     if not re.fullmatch(r"[\w.]+", ending):
         raise SourceError(f"{place} sets alpha by the expression {pattern}; only module names are supported.")
     return f".{module}".endswith(f".{ending.removeprefix('text_model.')}")

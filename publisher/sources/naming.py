@@ -49,7 +49,7 @@ _OPEN_CLIP_LAYER = {
     "c_proj": "fc2",
 }
 # Tensors that files hold beside a network's own, and that drawing never needs.
-_VAE_TRAINING = ("loss.", "model_ema.", "discriminator.")
+_VAE_TRAINING = ("loss.", "model_ema.", "discriminator.", "global_step", "epoch")
 _CLIP_IMAGE_SIDE = ("vision_model.", "visual.", "visual_projection.", "logit_scale", "attn_mask")
 _LAYER = re.compile(r"text_model\.encoder\.layers\.(\d{1,9})\.")
 
@@ -154,7 +154,7 @@ def clip_tensors(stored: Tensors) -> Tensors:
     unwrapped = {
         name.replace(".wrapped.", "."): tensor
         for name, tensor in stored.items()
-        if not name.startswith(_CLIP_IMAGE_SIDE)
+        if not name.removeprefix("text_model.").startswith(_CLIP_IMAGE_SIDE)
     }
     return _nested(unwrapped, "text_model.", ("embeddings.", "encoder.", "final_layer_norm."))
 
@@ -163,7 +163,9 @@ def for_clip_class(tensors: Tensors, class_name: str) -> Tensors:
     """Without the projection of the pooled embedding, unless this class of CLIP has one."""
     projects = class_name.endswith("Projection")
     return {
-        name: tensor for name, tensor in tensors.items() if projects or not name.startswith("text_projection")
+        name: tensor
+        for name, tensor in tensors.items()
+        if projects or not name.removeprefix("text_model.").startswith("text_projection")
     }
 
 

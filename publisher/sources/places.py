@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -47,6 +48,10 @@ class Store(ABC):
     def sha256(self, path: PurePosixPath) -> str:
         return hash_of(self.fetch(path), "sha256")
 
+    def around(self) -> Place | None:
+        """The folder that the root lies in, if that can be read."""
+        return None
+
     def link_target(self, path: PurePosixPath) -> Place | None:
         """What the file is a symbolic link to, if it is one."""
         return None
@@ -66,6 +71,16 @@ class Place:
     @property
     def parent(self) -> Place:
         return Place(self.store, self.path.parent)
+
+    @property
+    def name(self) -> str:
+        return self.path.name or self.store.name
+
+    def enclosing(self) -> Iterator[Place]:
+        """The folders that it lies in, the nearest first. Unlike `parent`, this leaves a local root."""
+        if around := self.parent if self.path.parts else self.store.around():
+            yield around
+            yield from around.enclosing()
 
     def is_file(self) -> bool:
         return self.store.is_file(self.path)
@@ -146,6 +161,10 @@ class Folder(Store):
 
     def fingerprint(self, path: PurePosixPath) -> str:
         return hash_of(self.root / path, "xxh3")
+
+    def around(self) -> Place | None:
+        root = Path(os.path.abspath(self.root))  # noqa: PTH100 - resolving would follow links.
+        return Place(Folder(root.parent)) if root.name else None
 
     def link_target(self, path: PurePosixPath) -> Place | None:
         file = self.root / path

@@ -10,12 +10,16 @@ from publisher.recipe.spec import Sampling
 
 @dataclass(frozen=True)
 class Preset:
-    """`scheduler` is a short name, and `options` are further fields of its config."""
+    """`scheduler` is a short name, or None if none can sample it.
+
+    `options` are further fields of its config.
+    """
 
     title: str
-    scheduler: str
+    scheduler: str | None
     sampling: Sampling
     options: Mapping[str, Any] = field(default_factory=dict)
+    is_edm: bool = False
 
 
 def _few_steps(title: str, scheduler: str, steps: int, guidance: float | None, **options: Any) -> Preset:
@@ -29,8 +33,9 @@ LCM = _few_steps("a latent consistency model", "lcm", 4, 1)
 # Its guidance is an input of the UNet, and keeps the usual scale.
 GUIDED_LCM = _few_steps("a latent consistency model", "lcm", 4, None)
 TCD = _few_steps("a TCD model", "tcd", 4, 1)
-PLAYGROUND = Preset("Playground 2.5", "dpm++", Sampling(steps=50, guidance=3))
-EDM = Preset("an EDM model", "euler", Sampling())
+PLAYGROUND = Preset("Playground 2.5", "dpm++", Sampling(steps=50, guidance=3), is_edm=True)
+EDM = Preset("an EDM model", "euler", Sampling(), is_edm=True)
+_ONE_ODD_STEP = Preset("a model that takes one step at a timestep of its own", None, Sampling())
 _DMD2 = _few_steps("a DMD2 model", "lcm", 4, 0, original_inference_steps=1000)
 _MIX = Sampling(steps=6, guidance=2, sigmas="karras")
 
@@ -57,18 +62,22 @@ def named_by_makers(name: str) -> Preset | None:
     if "-lightning-" in words and steps:
         predicts = {"prediction_type": "sample"} if "-x-0-" in words else {}
         return _few_steps("a Lightning model", "euler", steps, 0, **predicts)
-    if "-dmd-2-" in words and steps == 4:
-        return _DMD2
-    if re.search(r"-hyper-sd(xl)?-", words) and steps and steps > 1:
+    if "-dmd-2-" in words and steps:
+        return _DMD2 if steps == 4 else _ONE_ODD_STEP
+    if re.search(r"-hyper-sd(xl)?-", words) and steps:
+        if steps == 1:
+            return _few_steps("a Hyper-SD model", "tcd", 1, 0) if "-lora-" in words else _ONE_ODD_STEP
         return _few_steps("a Hyper-SD model", "ddim", steps, 5 if "-cfg-" in words else 0)
-    if "-lcm-lora-" in words:
+    if re.search(r"-pcm-sd.*-(small|normal)cfg-", words) and steps:
+        return _few_steps("a phased consistency model", "ddim", steps, 7.5 if "-normalcfg-" in words else 0)
+    if re.search(r"-lcm(like)?-(sd(xl|v?(-[0-9]+)+)-)?lora-", words):
         return LCM
     if re.search(r"-tcd-sd.*-lora-", words):
         return TCD
     return PLAYGROUND if "-playground-v-2-5-" in words else None
 
 
-def suggested_by_name(name: str) -> Preset | None:
+def suggested_by_name(name: str, *, zero_snr: bool) -> Preset | None:
     """Usual settings for a community model whose name hints at distillation.
 
     Too unsure for a build to act on.
@@ -76,5 +85,10 @@ def suggested_by_name(name: str) -> Preset | None:
     words = _words(name)
     if "-lcm-" in words:
         return LCM
-    word = next((word for word in ("lightning", "turbo", "hyper") if f"-{word}-" in words), None)
-    return Preset(f"a {word.title()} mix", "dpm++-sde", _MIX) if word else None
+    # At the start of a name, or before "real", these words are about the pictures.
+    word = re.search(r".-(lightning|turbo|hyper)-(?!real|detail)", words)
+    return (
+        Preset(f"a {word[1].title()} mix", "dpm++-2m-sde" if zero_snr else "dpm++-sde", _MIX)
+        if word
+        else None
+    )

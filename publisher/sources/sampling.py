@@ -73,15 +73,20 @@ def _noise_schedule(source: Source, blueprint: Blueprint, said: Description) -> 
         )
     elif said.prediction and "prediction_type" in changes:
         notes.append(f"Its prediction type is {said.prediction.value}: {said.prediction.evidence}.")
+    why = (
+        said.zero_snr.evidence
+        if said.zero_snr
+        else "the recipe says so"
+        if source.zero_terminal_snr
+        else "its config says so"
+    )
+    is_epsilon = config.get("prediction_type", "epsilon") == "epsilon"
+    if changes and config.get("rescale_betas_zero_snr") and (is_epsilon or schedulers.is_edm(config)):
+        raise SourceError(
+            f"The source has zero terminal SNR ({why}), which needs v-prediction and no EDM schedule. Under "
+            "`source`, set `prediction_type: v_prediction` or `zero_terminal_snr: false`, whichever is true."
+        )
     if changes.get("rescale_betas_zero_snr"):
-        why = said.zero_snr.evidence if said.zero_snr else "the recipe says so"
-        if config.get("prediction_type", "epsilon") == "epsilon" or schedulers.is_edm(config):
-            raise SourceError(
-                f"The source has zero terminal SNR ({why}), which needs v-prediction and no EDM schedule. "
-                "Under "
-                "`source`, set `prediction_type: v_prediction` or `zero_terminal_snr: false`, whichever "
-                "is true."
-            )
         config["timestep_spacing"] = "trailing"
         notes.append(f"It was trained with zero terminal SNR: {why}.")
     own = schedulers.name_of(before)
@@ -103,7 +108,9 @@ def suits(config: Config, preset: Preset) -> bool:
     """Whether a source's own scheduler is already one for the preset's kind of model."""
     if preset.scheduler in ("lcm", "tcd"):
         return config["_class_name"] in schedulers.CONSISTENCY_CLASSES
-    return config.get("timestep_spacing") == "trailing" or schedulers.is_edm(config)
+    if preset.is_edm:
+        return schedulers.is_edm(config)
+    return config.get("timestep_spacing") == "trailing" and schedulers.sigmas_of(config) == "normal"
 
 
 def _native_size(blueprint: Blueprint) -> tuple[int, int]:
@@ -132,6 +139,22 @@ def decide(recipe: Recipe, blueprint: Blueprint, said: Description) -> Sampling:
         raise SourceError(str(error)) from None
 
 
+def _require_samplable(claim: Claim[Preset], config: Config) -> None:
+    preset = claim.value
+    if preset.scheduler is None:
+        problem = "No scheduler here starts at that timestep. Use one of its makers' files for more steps"
+    elif preset.is_edm == schedulers.is_edm(config):
+        return
+    elif preset.is_edm:
+        problem = "It lacks the tensors that give its noise schedule. Name its diffusers folder in `config`"
+    else:
+        problem = "The source has an EDM noise schedule. Use the model that it was distilled from as `source`"
+    raise SourceError(
+        f"The model is {preset.title}: {claim.evidence}. {problem}; if it is not such a model, name its "
+        "`scheduler`."
+    )
+
+
 def _decide(recipe: Recipe, blueprint: Blueprint, said: Description) -> Sampling:
     if (class_name := blueprint.scheduler["_class_name"]) not in schedulers.CLASSES:
         if not recipe.scheduler or "beta_end" not in blueprint.scheduler:
@@ -151,7 +174,12 @@ def _decide(recipe: Recipe, blueprint: Blueprint, said: Description) -> Sampling
             said = replace(said, prediction=Claim(predicts, claim.evidence))
         blueprint.notes.append(f"It is {claim.value.title}: {claim.evidence}.")
     config = _noise_schedule(recipe.source, blueprint, said)
+    if claim and not recipe.scheduler:
+        _require_samplable(claim, config)
     sampling = recipe.sampling.over(_own_sampling(blueprint, said))
+    if name and not recipe.scheduler and not schedulers.is_edm(config):
+        # The source's sigmas would move the timesteps that the model was distilled for.
+        config = schedulers.changed(config, sigmas="normal")
     blueprint.scheduler = (
         schedulers.changed(config, name, spacing=sampling.spacing, sigmas=sampling.sigmas) | options
     )

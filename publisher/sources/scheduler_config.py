@@ -33,6 +33,11 @@ def read_scheduler(file: Place, indexed_class: str | None) -> tuple[Config, list
     for field, (choices, spellings) in _WORDS.items():
         with suppress(ValueError, KeyError):
             config[field] = vocabulary.choose(config[field], choices, spellings)
+    if config.get("prediction_type", "") is None:
+        config["prediction_type"] = "epsilon"
+    for field in ("steps_offset", "num_train_timesteps"):
+        if isinstance(number := config.get(field), float) and number.is_integer():
+            config[field] = int(number)
     require_valid(SchedulerFields, config, str(file))
     if config["_class_name"] == "DPMSolverSDEScheduler":
         # It needs a further package, and draws its noise from no seed that a caller gives.

@@ -21,6 +21,10 @@ _QUANTIZATION = re.compile(r"scaled_fp8|\.(scale_weight|weight_scale|absmax|quan
 _MARKERS = re.compile(
     r"v_pred|ztsnr|edm_(mean|std|vpred\..*)|betas|logvar|(sqrt|log|posterior)_\w+|alphas_\w+|denoiser\.sigmas"
 )
+_NETWORK_PREFIXES = (
+    *("model.diffusion_model.", "diffusion_model.", "unet.", "model_ema."),
+    *("first_stage_model.", "vae.", "cond_stage_model.", "conditioner."),
+)
 _UNET_ENDS = ("output_blocks.", "up_blocks.")
 _LORA = re.compile(r"lora_(up|down|[AB])\b|lora\.(up|down)\.|hada_w1|lokr_w1")
 _OTHER_KINDS = {
@@ -61,6 +65,17 @@ class SingleFile:
         if not self.vae or under(self.tensors, "model.", "cond_stage_model.", "conditioner."):
             examples = f" Its tensors have names such as {min(self.tensors)[:100]}." if self.tensors else ""
             raise SourceError(f"{self.place} has no Stable Diffusion 1, 2 or XL UNet.{examples}")
+
+    def unused(self) -> list[str]:
+        """What lies beside the networks of a whole checkpoint, such as a ControlNet."""
+        return [
+            name
+            for name, tensor in self.tensors.items()
+            if tensor.shape
+            and not name.startswith(_NETWORK_PREFIXES)
+            and not _MARKERS.fullmatch(name)
+            and name not in self.unet
+        ]
 
     def unet_width(self, *suffixes: str) -> int | None:
         """The input width of the first UNet weight whose name ends so."""

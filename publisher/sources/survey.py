@@ -59,12 +59,27 @@ def survey(source: Source) -> Survey:
 
 def _with_settings(found: Survey, place: Place, said: Description, blueprint: Blueprint | None) -> Survey:
     """A folder's `blueprint` has a scheduler of its own, which the settings leave alone where it suits."""
-    claim = said.preset
+    claim, zero_snr = (
+        said.preset,
+        bool(said.zero_snr or (blueprint and blueprint.scheduler.get("rescale_betas_zero_snr"))),
+    )
     for name in layout.own_names(place):
-        if not claim and (preset := presets.suggested_by_name(name)):
+        if not claim and (preset := presets.suggested_by_name(name, zero_snr=zero_snr)):
             claim = Claim(preset, "so its name suggests; see its author's page for the settings")
     settings: dict[str, Any] = {}
-    if claim and not (blueprint and sampling.suits(blueprint.scheduler, claim.value)):
+    if (
+        claim
+        and claim.value.is_edm
+        and not said.edm
+        and not (blueprint and schedulers.is_edm(blueprint.scheduler))
+    ):
+        # A scheduler in the recipe would say that it is no EDM model, which is for its author to say.
+        claim = None
+    if (
+        claim
+        and claim.value.scheduler
+        and not (blueprint and sampling.suits(blueprint.scheduler, claim.value))
+    ):
         settings["scheduler"] = claim.value.scheduler
     size = Sampling(size=said.size.value) if said.size else Sampling()
     own = size.over(claim.value.sampling if claim else Sampling()).given()

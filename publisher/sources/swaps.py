@@ -9,7 +9,7 @@ from publisher.errors import SourceError
 from publisher.sources import detection, folders, layout
 from publisher.sources.blueprint import Blueprint
 from publisher.sources.config_files import Config, read_config, read_network_config
-from publisher.sources.description import Description, describe_file, describe_name, describe_scheduler
+from publisher.sources.description import Claim, Description, describe_file, describe_name, describe_scheduler
 from publisher.sources.known import POST_QUANT_CONV
 from publisher.sources.pipeline_index import CLASSES, class_in, read_index
 from publisher.sources.places import Place
@@ -63,8 +63,12 @@ def swapped_vae(place: Place, blueprint: Blueprint) -> Network:
     return vae
 
 
-def swapped_unet(place: Place, blueprint: Blueprint) -> tuple[Network, Description]:
-    """The UNet and what it says about itself. A bare file takes the config of the UNet that it replaces."""
+def swapped_unet(place: Place, blueprint: Blueprint, source: Description) -> tuple[Network, Description]:
+    """The UNet, and what holds for the pipeline with it, given what the `source` says of its own UNet.
+
+    A bare file takes the config of the UNet that it replaces.
+    """
+    pipeline = place if layout.is_pipeline(place) else layout.pipeline_around(place)
     if place.is_file():
         file = SingleFile(place)
         if not file.unet:
@@ -73,13 +77,46 @@ def swapped_unet(place: Place, blueprint: Blueprint) -> tuple[Network, Descripti
         if beside:
             _take_config(blueprint, _read_unet_config(beside), place)
         detection.fit_unet(file, blueprint, "the source")
-        return file.unet_network(blueprint.configs["unet"], ema=False), describe_file(file)
-    said, folder = describe_name(place), place
-    if layout.is_pipeline(place):
-        scheduler, _ = read_scheduler(place / SCHEDULER_FILE, class_in(read_index(place)[0], "scheduler"))
-        said, folder = said.over(describe_scheduler(scheduler)), place / "unet"
-    _take_config(blueprint, _read_unet_config(folder / layout.CONFIG), place)
-    return folders.read_network(folder, "unet", CLASSES["unet"][0], blueprint.configs["unet"]), said
+        unet, said = file.unet_network(blueprint.configs["unet"], ema=False), describe_file(file)
+    else:
+        folder = place / "unet" if place == pipeline else place
+        _take_config(blueprint, _read_unet_config(folder / layout.CONFIG), place)
+        unet = folders.read_network(folder, "unet", CLASSES["unet"][0], blueprint.configs["unet"])
+        said = describe_name(place)
+    inherited = _take_sampling(blueprint, pipeline) if pipeline else _still_true(source, said)
+    return unet, replace(said.over(inherited), size=source.size, clip_skip=said.clip_skip or source.clip_skip)
+
+
+def _take_sampling(blueprint: Blueprint, pipeline: Place) -> Description:
+    """A UNet's own pipeline says all about how it is sampled."""
+    blueprint.scheduler, _ = read_scheduler(
+        pipeline / SCHEDULER_FILE, class_in(read_index(pipeline)[0], "scheduler")
+    )
+    blueprint.originals.pop(SCHEDULER_FILE, None)
+    blueprint.notes.append("Its scheduler is that of the UNet's own pipeline.")
+    said, file = describe_scheduler(blueprint.scheduler), pipeline / "vae" / layout.CONFIG
+    vae = read_network_config(file, "vae") if file.is_file() else {}
+    if "scaling_factor" in vae and (
+        vae.get("latents_mean") or blueprint.configs.get("vae", {}).get("latents_mean")
+    ):
+        statistics = {key: vae.get(key) for key in _LATENT_STATISTICS}
+        return replace(said, latents=Claim(statistics, "its pipeline's VAE says so"))
+    return said
+
+
+def _still_true(source: Description, own: Description) -> Description:
+    """A UNet that says nothing is taken for a fine-tune of the source's, unless the recipe knows better."""
+    stated = own.prediction
+    if not stated and own.preset and not own.preset.value.is_edm:
+        stated = Claim("epsilon", own.preset.evidence)
+    is_another_kind = own.preset or (source.prediction and source.prediction.value != "epsilon")
+    if stated and stated.value == "epsilon" and is_another_kind:
+        return Description(prediction=stated, zero_snr=Claim(False, stated.evidence))
+    return replace(
+        source,
+        prediction=source.prediction and replace(source.prediction, firm=False),
+        zero_snr=source.zero_snr and replace(source.zero_snr, firm=False),
+    )
 
 
 def _read_unet_config(file: Place) -> Config:

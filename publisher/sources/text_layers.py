@@ -12,7 +12,8 @@ from publisher.sources import naming
 from publisher.sources.blueprint import architecture_of
 from publisher.sources.tensors import DamagedTensorError
 
-# CLIP's trained weights stay below 10. Far larger ones would overflow fp16 in outputs that nobody uses.
+# As root mean squares. Those of CLIP's matrices are near 0.02, and those of its norms and biases near 1.
+_LARGEST_SOUND_SPREAD = {1: 10, 2: 0.5}
 _LARGEST_SOUND_WEIGHT = 100
 _FIRST_LAYER = "text_model.encoder.layers.0."
 
@@ -43,14 +44,16 @@ def with_clip_skip(networks: dict[str, Network], clip_skip: int, family: str) ->
 
 
 def _is_sound(tensor: StoredTensor | None, shape: tuple[int, ...]) -> bool:
+    if tensor is None or tensor.shape != shape:
+        return False
     try:
-        return (
-            tensor is not None
-            and tensor.shape == shape
-            and bool(np.abs(tensor.read().astype(np.float32)).max() < _LARGEST_SOUND_WEIGHT)
-        )
+        sizes = np.abs(tensor.read().astype(np.float32))
     except DamagedTensorError:
         return False
+    return bool(
+        sizes.max() < _LARGEST_SOUND_WEIGHT
+        and np.square(sizes).mean() ** 0.5 < _LARGEST_SOUND_SPREAD.get(len(shape), 1)
+    )
 
 
 def blank_damaged_last_layer(encoder: Network) -> Network | None:

@@ -118,12 +118,23 @@ def read_tokenizer(folder: Place) -> Tokenizer:
         if token not in vocabulary and token not in tokenizer.extra:
             named = _SPECIAL if name in special and (folder / _SPECIAL).is_file() else _CONFIG
             raise SourceError(f"{folder / named} has a wrong {name}: {token!r:.60} is not in the vocabulary.")
+    spelled = {number: token for token, number in vocabulary.items()}
+    for number, entry in added.items():
+        if number in spelled and entry["content"] not in vocabulary:
+            raise SourceError(
+                f"{folder / _CONFIG} has a wrong added_tokens_decoder: {number} is already "
+                f"{spelled[number]!r:.60}."
+            )
     _require_whole_merges(tokenizer, holder)
     return tokenizer
 
 
 def _read_checked(file: Place) -> Config:
-    config = read_config(file)
+    config = {
+        key: value
+        for key, value in read_config(file).items()
+        if value is not None or key not in _SPECIAL_TOKENS
+    }
     require_valid(TokenizerFields, config, str(file))
     return config
 

@@ -1,5 +1,6 @@
 """Finds the stretches of zeros that an unfinished download leaves in a file of the right size."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ Array = NDArray[Any]
 
 # Trained weights that round to zero keep their signs, so their bytes are never zero for this long.
 _BLOCK = 4096
+# Tools that raise a LoRA's rank fill the new rows with zeros.
+_PADDED = re.compile(r"lora[._](down|A)\b")
 
 
 def has_hole(name: str, array: Array, *, may_be_zero: bool) -> bool:
@@ -26,7 +29,8 @@ def has_hole(name: str, array: Array, *, may_be_zero: bool) -> bool:
         return not may_be_zero
     rows = data.reshape(len(array), -1)
     kept = np.asarray(rows.any(axis=1))
-    data = rows[kept].reshape(-1) if kept.mean() > 0.9 and _ends_cleanly(rows, kept) else data
+    may_lack_rows = kept.mean() > 0.9 or _PADDED.search(name)
+    data = rows[kept].reshape(-1) if may_lack_rows and _ends_cleanly(rows, kept) else data
     blank = ~np.asarray(data[: len(data) // _BLOCK * _BLOCK].reshape(-1, _BLOCK).any(axis=1))
     return bool((blank[1:] & blank[:-1]).any())
 

@@ -155,7 +155,9 @@ def test_other_peoples_text_stays_text(text):
             pipeline="StableDiffusionPipeline",
             samples=[SampleRecord(sample=Sample(prompt=words), picture="a.png", reference="b.png", psnr=1)],
         )
-        described.components["vae_decoder"] = described.components["unet"]
+        described.components.update(
+            dict.fromkeys(("text_encoder", "vae_decoder"), described.components["unet"])
+        )
         return render_card(described, Card(text=words, tags=(words,)))
 
     def structure(card):
@@ -168,7 +170,7 @@ def test_other_peoples_text_stays_text(text):
 
     card, line = card_with(text), " ".join(text.split())
     assert structure(card) == structure(card_with("plain"))
-    assert sum(line in token.content for token in parsed(card) if token.type in ("text", "code_inline")) == 6
+    assert sum(line in token.content for token in parsed(card) if token.type in ("text", "code_inline")) == 7
     assert (ModelCard(card).data.license, ModelCard(card).data.tags[-1]) == ("mit", line)
 
 

@@ -229,9 +229,15 @@ def truncate(path):
     path.write_bytes(path.read_bytes()[:-100])
 
 
+def zero_second_half(path):
+    data = path.read_bytes()
+    path.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
+        (lambda folder: zero_second_half(folder / "a.pb"), "stretch of zeros"),
         (lambda folder: (folder / "a.pb").unlink(), "keeps weights in a.pb, which is missing"),
         (lambda folder: truncate(folder / "a.pb"), "truncated"),
         (lambda folder: truncate(folder / "model.onnx"), "not a whole ONNX model"),

@@ -143,3 +143,12 @@ def test_compel_gives_the_same_on_our_pipeline_also_where_it_masks(tiny, family,
                 "negative_pooled_prompt_embeds": ours.negative_pooled_embeds,
             }
         assert psnr(*(draw(each, **given)[0] for each in pipelines)) > SAME_IN_FP32
+
+
+def test_given_states_are_filled_to_the_length_of_a_long_negative_prompt(tiny):
+    pipeline = publisher.load_pipeline(built(tiny("sd15")))
+    given = by_compel(torch_pipeline(tiny("sd15")), "fog")
+    (typed,) = draw(pipeline, prompt="fog", negative_prompt=LONG)
+    assert (
+        psnr(draw(pipeline, prompt=None, prompt_embeds=given, negative_prompt=LONG)[0], typed) > SAME_IN_FP32
+    )

@@ -63,6 +63,11 @@ def folder(tiny, tmp_path):
         (TOKENIZER, "extra_special_tokens", 1),
         (TOKENIZER, "truncation_side", "end"),
         (INDEX, "vae", "AutoencoderKL"),
+        (INDEX, "_class_name", "StableDiffusionXLPipeline"),
+        (UNET, "cross_attention_dim", 48),
+        (VAE, "latent_channels", 16),
+        (TOKENIZER, "model_max_length", 20),
+        (TOKENIZER, "added_tokens_decoder", {"5": {"content": "zzz"}}),
     ],
     ids=str,
 )
@@ -103,6 +108,7 @@ REPAIRS = {
     "dash for an underscore": (SCHEDULER, {"beta_schedule": "scaled-linear"}),
     "community class": (INDEX, {"_class_name": "StableDiffusionLongPromptWeightingPipeline"}),
     "community module": (INDEX, {"_class_name": ["my_pipeline", "MyPipeline"], "_module": "my_pipeline"}),
+    "whole number with a point": (SCHEDULER, {"steps_offset": 1.0}),
     "old steps_offset": (SCHEDULER, {"steps_offset": 0}),
     "token with no weights": (TOKENIZER, {"added_tokens_decoder": {"900": {"content": "<lost>"}}}),
 }
@@ -160,6 +166,30 @@ def test_a_scheduler_that_needs_four_steps_is_checked_with_four(folder, tmp_path
     edit_json(folder / SCHEDULER, skip_prk_steps=False)
     drawing = json.loads((build(tmp_path, folder) / "manifest.json").read_bytes())["drawing"]
     assert drawing["steps"] == 4 and drawing["psnr"] > SAME_IN_FP32
+
+
+@pytest.mark.parametrize(
+    ("file", "field", "value"),
+    [
+        (INDEX, "_class_name", "LatentConsistencyModelPipeline"),
+        ("text_encoder_2/config.json", "eos_token_id", 7),
+        ("tokenizer_2/tokenizer_config.json", "model_max_length", 75),
+    ],
+)
+def test_parts_of_sdxl_that_do_not_fit_are_named(tiny, tmp_path, file, field, value):
+    folder = copy_of(tiny("sdxl-base"), tmp_path)
+    edit_json(folder / file, **{field: value})
+    with pytest.raises(SourceError, match=f"{file} has a wrong {field}"):
+        opened(folder)
+
+
+def test_fields_that_say_nothing_of_the_model_change_nothing(tiny, folder, tmp_path):
+    edit_json(folder / CLIP, return_dict=False, output_attentions=True)
+    edit_json(folder / UNET, _diffusers_version="x")
+    edit_json(folder / SCHEDULER, prediction_type=None, sigma_min=0)
+    edit_json(folder / TOKENIZER, pad_token=None)
+    ours = publisher.load_pipeline(build(tmp_path, folder))
+    assert psnr(draw(ours)[0], draw(torch_pipeline(tiny("sd15")))[0]) > SAME_IN_FP32
 
 
 def test_a_latent_consistency_folder_draws_as_its_own_pipeline_does(tmp_path):

@@ -14,6 +14,7 @@ from tests import models
 from tests.building import build, manifest_of
 from tests.drawing import SAME_IN_FP16, draw, psnr, torch_pipeline
 from tests.sources.support import copy_of, edit_json, opened, original_checkpoint, save, weights_in
+from tests.sources.test_lora import kohya_lora
 
 
 def weights_file(folder):
@@ -86,6 +87,7 @@ RUINS = {
     "NaN": lambda t: t * torch.nan,
     "zero": torch.zeros_like,
     "huge": lambda t: t * 1e9,
+    "garbage": lambda t: torch.rand_like(t) * 40 - 20,
     "missing": lambda t: None,
 }
 
@@ -134,3 +136,34 @@ def test_an_edit_during_a_build_that_keeps_size_and_mtime_is_noticed(tiny, tmp_p
     for read in (tensor.read, tensor.map):
         with pytest.raises(SourceError, match="has changed"):
             read()
+
+
+def test_a_lora_may_change_the_unread_layer_that_the_source_lacks(tiny, tmp_path):
+    folder = ruined(copy_of(tiny("sdxl-base"), tmp_path), "text_encoder", 2, "missing")
+    loras = [{"path": save(kohya_lora(tiny("sdxl-base")), tmp_path / "a.safetensors")}]
+    name = "text_model.encoder.layers.1.mlp.fc1.weight"
+    ours, sound = (
+        opened(each, loras=loras).networks["text_encoder"].tensors[name].read()
+        for each in (folder, tiny("sdxl-base"))
+    )
+    assert np.array_equal(ours, sound)
+
+
+def test_what_lies_beside_a_files_networks_is_left_out_and_named(tiny, tmp_path):
+    extras = {
+        "control_model.input_hint_block.0.weight": torch.ones(2, 2),
+        "first_stage_model.global_step": torch.tensor(7),
+        "cond_stage_model.transformer.text_model.text_projection": torch.eye(32),
+    }
+    file = save(original_checkpoint(tiny("sd15")) | extras, tmp_path / "a.safetensors")
+    artifact = build(tmp_path, {"path": str(file), "config": str(tiny("sd15"))}, check="none")
+    (note,) = manifest_of(artifact)["notes"]
+    assert note.startswith("1 of the file's tensors") and "control_model.input_hint_block" in note
+
+
+def test_a_lora_may_have_ranks_of_zeros():
+    down = np.ones((16, 1024), np.float32)
+    down[8:] = 0
+    assert not has_hole("a.lora_down.weight", down, may_be_zero=False)
+    down[7, 500:] = 0
+    assert has_hole("a.lora_down.weight", down, may_be_zero=False)

@@ -1,5 +1,6 @@
 """Textual inversions draw what diffusers' own `load_textual_inversion` draws."""
 
+import compel
 import pytest
 import torch
 
@@ -132,6 +133,37 @@ def test_what_does_not_fit_is_refused(tiny, tmp_path, family, tensors, token, me
         )
 
 
-def test_two_embeddings_cannot_share_a_token(tiny, tmp_path):
-    with pytest.raises(SourceError, match="both have the token zork"):
-        opened(tiny("sd15"), embeddings=[{"path": FORMS[form](tmp_path)} for form in ("web UI", "diffusers")])
+@pytest.mark.parametrize(
+    ("token", "message"), [("Zork", "both have the token Zork"), ("zork_3", "only by a number")]
+)
+def test_two_embeddings_cannot_share_a_token(tiny, tmp_path, token, message):
+    other = {"path": save({token: VECTORS[:1] * 2}, tmp_path / "other.safetensors")}
+    with pytest.raises(SourceError, match=message):
+        opened(tiny("sd15"), embeddings=[{"path": FORMS["web UI"](tmp_path)}, other])
+
+
+def test_what_loras_bundle_never_blocks_them(tiny, tmp_path):
+    bundle = {
+        "bundle_emb.zork.string_to_param.*": VECTORS,
+        "bundle_emb.zork.string_to_token.*": torch.tensor(265),
+    }
+    bundle["bundle_emb.a.emb_params"] = VECTORS[:1] * 2
+    loras = [{"path": save(ONE | bundle, tmp_path / f"{name}.safetensors")} for name in "xy"]
+    checkpoint = opened(tiny("sd15"), loras=loras, embeddings=[{"path": FORMS["web UI"](tmp_path)}])
+    assert sorted(checkpoint.added_tokens["tokenizer"]) == ["<a>", "zork", "zork_1", "zork_2"]
+
+
+def test_compel_gets_every_vector_of_a_token_with_a_capital(tiny, tmp_path):
+    embeddings = [{"path": str(FORMS["safetensors"](tmp_path)), "token": "Zork"}]
+    pipeline = publisher.load_pipeline(build(tmp_path, tiny("sd15"), check="none", embeddings=embeddings))
+    theirs = torch_pipeline(tiny("sd15"))
+    theirs.load_textual_inversion({"zork": VECTORS})
+    expected, _ = theirs.encode_prompt("the zork cat", "cpu", 1, False)
+    torch.testing.assert_close(
+        compel.CompelForSD(pipeline, compel.DiffusersTextualInversionManager(pipeline))(
+            "the Zork cat"
+        ).embeds,
+        expected,
+        atol=1e-4,
+        rtol=0,
+    )

@@ -4,6 +4,7 @@ import diffusers
 import peft
 import pytest
 import torch
+import transformers
 from diffusers.utils import convert_state_dict_to_diffusers
 
 from publisher import sources
@@ -265,3 +266,32 @@ def test_the_alpha_is_found_beside_a_link_or_a_renamed_adapter(tiny, tmp_path, h
     assert sources.pin(recipe) != lineage
     with pytest.raises(SourceError, match="trained on changed base weights"):
         sources.open_checkpoint(recipe, sources.pin(recipe))
+
+
+def test_a_dora_that_diffusers_converted_to_kohyas_names(tiny, tmp_path):
+    model = trained(
+        tiny("sd15"), peft.LoraConfig(r=4, lora_alpha=4, target_modules=["to_q", "conv2"], use_dora=True)
+    )
+    state = {
+        name.replace("base_model.model", "unet"): each
+        for name, each in peft.get_peft_model_state_dict(model).items()
+    }
+    lora = {"path": save(diffusers.utils.convert_state_dict_to_kohya(state), tmp_path / "a.safetensors")}
+    assert_holds(opened(tiny("sd15"), loras=[lora]).networks["unet"], model.merge_and_unload(), TOLERANCE)
+
+
+def test_a_peft_adapter_of_the_second_text_encoder(tiny, tmp_path):
+    encoder = transformers.CLIPTextModelWithProjection.from_pretrained(tiny("sdxl-base") / "text_encoder_2")
+    model = peft.get_peft_model(
+        encoder,
+        adapter_config(["q_proj"], alpha_pattern={"^text_model.encoder.layers.0.self_attn.q_proj": 3}),
+    )
+    model.save_pretrained(tmp_path)
+    checkpoint = opened(tiny("sdxl-base"), loras=[{"path": tmp_path}])
+    assert_holds(checkpoint.networks["text_encoder_2"], model.merge_and_unload(), TOLERANCE)
+
+
+def test_a_kohya_lora_takes_nothing_from_a_stray_adapter_config(tiny, tmp_path):
+    adapter_config(["to_k"], use_rslora=True).save_pretrained(tmp_path)
+    before, after = merged_weight(tiny, tmp_path, ONE | {f"{KEY}.alpha": torch.tensor(2.0)})
+    torch.testing.assert_close(after, before + 2)

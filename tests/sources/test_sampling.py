@@ -2,14 +2,19 @@
 
 import functools
 import json
+import shutil
 
 import diffusers
 import pytest
 import torch
 
+import publisher
+from publisher import sources
 from publisher.errors import SourceError
 from publisher.sources import presets
 from tests import models
+from tests.building import build
+from tests.drawing import SAME_IN_FP32, draw, psnr, torch_pipeline
 from tests.sources.support import (
     assert_holds,
     copy_of,
@@ -17,12 +22,14 @@ from tests.sources.support import (
     opened,
     original_checkpoint,
     original_vae,
+    recipe_of,
     save,
     scheduler_of,
     weights_in,
 )
 from tests.sources.test_lora import ONE
 
+SCHEDULER = "scheduler/scheduler_config.json"
 V, TURBO = "v_prediction", {"modelspec.architecture": "stable-diffusion-xl-turbo-v1"}
 
 
@@ -139,6 +146,9 @@ def test_a_folder_that_was_converted_as_epsilon_can_be_overruled(tiny, tmp_path)
         ({"name": "sdxl_lightning_4step"}, "EulerDiscrete", [999, 749, 499, 249], 0),
         ({"metadata": {"modelspec.title": "SDXL-Lightning 2step"}}, "EulerDiscrete", [999, 499], 0),
         ({"name": "dmd2_sdxl_4step_unet_fp16"}, "LCM", [999, 749, 499, 249], 0),
+        ({"name": "pcm_sdxl_smallcfg_2step_converted"}, "DDIM", [999, 499], 0),
+        ({"name": "Hyper-SDXL-1step-lora"}, "TCD", [999], 0),
+        ({"name": "lcm_sdxl_lora"}, "LCM", [999, 759, 499, 259], 1),
         ({"scheduler": "lcm"}, "LCM", [999, 759, 499, 259], 1),
         ({"metadata": workflow(sampling="lcm")}, "LCM", [999, 759, 499, 259], 1),
         (
@@ -243,3 +253,120 @@ def test_files_beside_a_checkpoint_or_a_link_to_it(tiny, original, tmp_path, bes
     assert_holds(
         checkpoint.networks["vae"], {n: t.numpy() for n, t in weights_in(tiny("sd21") / "vae").items()}
     )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "model: {params: {parameterization: v}}",
+        "# parameterization: eps\nscaling_config:\n  target: "
+        "sgm.modules.diffusionmodules.denoiser_scaling.VScaling",
+    ],
+)
+def test_other_forms_of_the_yaml_beside_a_file(open_file, tmp_path, text):
+    (tmp_path / "model.yaml").write_text(text)
+    assert scheduler_of(open_file())["prediction_type"] == V
+
+
+def test_a_config_that_the_recipe_names_counts_before_metadata(tiny, open_file, tmp_path):
+    config = copy_of(tiny("sdxl-base"), tmp_path)
+    edit_json(config / SCHEDULER, prediction_type=V, rescale_betas_zero_snr=True)
+    assert (
+        scheduler_of(open_file({"modelspec.predict_key": "epsilon"}, source={"config": config}))[
+            "prediction_type"
+        ]
+        == V
+    )
+    with pytest.raises(SourceError, match="needs v-prediction"):
+        open_file(source={"config": config, "prediction_type": "epsilon"})
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"name": "dmd2_sdxl_1step_unet_fp16"}, "timestep of its own"),
+        ({"name": "Hyper-SDXL-1step-Unet"}, "timestep of its own"),
+        ({"name": "playground-v2.5-pruned"}, "lacks the tensors"),
+        (
+            {"metadata": {"prompt": workflow()["prompt"].replace("Discrete", "ContinuousEDM")}},
+            "lacks the tensors",
+        ),
+    ],
+)
+def test_a_model_that_cannot_be_sampled_as_it_says_is_refused_until_the_recipe_decides(
+    open_file, given, message
+):
+    with pytest.raises(SourceError, match=message):
+        open_file(**given)
+    assert open_file(**given, scheduler="ddim").index["scheduler"][1] == "DDIMScheduler"
+
+
+def test_a_distilling_lora_drops_the_sources_karras_sigmas(tiny, tmp_path):
+    folder = copy_of(tiny("sd15"), tmp_path)
+    edit_json(folder / "model_index.json", scheduler=["diffusers", "DPMSolverMultistepScheduler"])
+    edit_json(folder / SCHEDULER, use_karras_sigmas=True, timestep_spacing="trailing")
+    checkpoint = opened(folder, loras=[{"path": save(ONE, tmp_path / "sd_lightning_4step_lora.safetensors")}])
+    assert loaded_scheduler(checkpoint).timesteps.tolist() == [999, 749, 499, 249]
+
+
+def test_a_loras_markers_count_as_its_metadata_does(tiny, tmp_path):
+    markers = dict.fromkeys(("v_pred", "ztsnr"), torch.ones(0))
+    loras = [{"path": save(ONE | markers, tmp_path / "a.safetensors")}]
+    with pytest.raises(SourceError, match="was trained with zero terminal SNR"):
+        opened({"path": tiny("sd15"), "prediction_type": V}, loras=loras)
+    checkpoint = opened({"path": tiny("sd15"), "prediction_type": V, "zero_terminal_snr": True}, loras=loras)
+    assert loaded_scheduler(checkpoint).alphas_cumprod[-1] == 0
+
+
+@pytest.mark.parametrize("inside", ["", "unet", f"unet/{models.DIFFUSERS_WEIGHTS}"])
+def test_a_unet_brings_the_name_and_scheduler_of_its_pipeline(tiny, open_file, tmp_path, inside):
+    folder = shutil.copytree(
+        tiny("sdxl-base"), tmp_path / "models--stabilityai--sdxl-turbo/snapshots" / ("a" * 40)
+    )
+    edit_json(folder / SCHEDULER, timestep_spacing="trailing", beta_end=0.02)
+    markers = dict.fromkeys(("v_pred", "ztsnr"), torch.ones(0))
+    checkpoint = open_file(markers=markers, unet={"path": folder / inside})
+    theirs = diffusers.EulerDiscreteScheduler.from_pretrained(folder / "scheduler")
+    ours = loaded_scheduler(checkpoint)
+    assert torch.equal(ours.alphas_cumprod, theirs.alphas_cumprod)
+    assert (ours.config.prediction_type, ours.timesteps.tolist()) == ("epsilon", [999])
+    before = sources.pin(recipe_of(tiny("sdxl-base"), unet={"path": folder / inside}))
+    edit_json(folder / SCHEDULER, beta_end=0.03)
+    assert sources.pin(recipe_of(tiny("sdxl-base"), unet={"path": folder / inside})) != before
+
+
+def test_what_the_source_says_of_its_own_unet_goes_with_it(tiny, open_file, tmp_path):
+    def predicted(name, **source):
+        unet = {"path": save(weights_in(tiny("sdxl-base") / "unet"), tmp_path / f"{name}.safetensors")}
+        markers = dict.fromkeys(("v_pred", "ztsnr"), torch.ones(0))
+        config = loaded_scheduler(open_file(markers=markers, unet=unet, source=source)).config
+        return config.prediction_type, config.rescale_betas_zero_snr
+
+    assert predicted("sdxl_lightning_4step_unet") == ("epsilon", False)
+    assert predicted("tuned") == (V, True)
+    assert predicted("tuned", prediction_type="epsilon", zero_terminal_snr=False) == ("epsilon", False)
+    assert open_file(TURBO, unet={"path": tiny("sdxl-base")}).sampling.given() == {}
+
+
+@pytest.mark.parametrize("family", ["sd15", "sdxl-base"])
+def test_karras_steps_whose_first_two_timesteps_are_equal_are_all_taken(tiny, tmp_path, family):
+    source = {"path": str(tiny(family)), "prediction_type": V, "zero_terminal_snr": True}
+    ours = publisher.load_pipeline(build(tmp_path, source, scheduler="DPM++ 2M Karras", safety_checker=False))
+    theirs = (
+        torch_pipeline(tiny(family), safety_checker=None)
+        if family == "sd15"
+        else torch_pipeline(tiny(family))
+    )
+
+    class FromTheFirst(diffusers.DPMSolverMultistepScheduler):
+        begin_index = _begin_index = property(lambda self: 0, lambda self, value: None)
+
+    theirs.scheduler = FromTheFirst.from_config(ours.scheduler.config)
+    pictures = [draw(each, num_inference_steps=30)[0] for each in (ours, theirs)]
+    assert theirs.scheduler.timesteps[:2].tolist() == [999, 999]
+    assert psnr(*pictures) > SAME_IN_FP32
+
+
+@pytest.mark.parametrize("name", ["HyperRealism", "hyper_realism_v3", "myHyperDetailed", "turbo_car"])
+def test_a_name_about_the_pictures_suggests_no_settings(name):
+    assert presets.suggested_by_name(f"{name}.safetensors", zero_snr=False) is None
