@@ -1,0 +1,5 @@
+destination: registry
+visibility: public
+recipes: [recipe.yaml]
+aliases:
+  my-model-onnx: {default: fp16-cuda}
