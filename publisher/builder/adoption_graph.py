@@ -94,11 +94,22 @@ def _embedded_readers(graph: ExportedGraph, proto: onnx.ModelProto) -> dict[str,
     return {tensor.name: partial(_read_embedded, graph, *span) for tensor, span in pairs}
 
 
-def _read_weight(graph: ExportedGraph, name: str, read: Callable[[], Array]) -> Array:
+def _unread_weights(graph: ExportedGraph, model: ir.Model) -> set[str]:
+    """The weights after the last hidden state but one, where the pipeline reads that state alone."""
+    states = [value for value in model.graph.outputs if (value.name or "").startswith("hidden_states")]
+    if not graph.last_layer_unread or len(states) < 2:
+        return set()
+    needed: set[ir.Value | None] = {states[-2]}
+    for node in reversed(model.graph):
+        if needed.intersection(node.outputs):
+            needed.update(node.inputs)
+    return {name for name, value in model.graph.initializers.items() if value not in needed}
+
+
+def _read_weight(graph: ExportedGraph, name: str, read: Callable[[], Array], *, may_be_zero: bool) -> Array:
     """The checks hold an export against itself, so they would pass one that has lost its weights."""
     array = read()
-    # SDXL's first text encoder may have a blank last layer.
-    if has_hole(name, array, may_be_zero=graph.model.parent.name == "text_encoder"):
+    if has_hole(name, array, may_be_zero=may_be_zero):
         raise SourceError(
             f"The weights of {graph.label} have a stretch of zeros in {name}, as an unfinished download has. "
             "Download or copy them again."
@@ -117,7 +128,7 @@ def _detach_weights(
                 )
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     passes.LiftSubgraphInitializersToMainGraphPass()(model)
-    tensors = {}
+    tensors, unread = {}, _unread_weights(graph, model)
     for name, value in model.graph.initializers.items():
         tensor = value.const_value
         assert tensor is not None
@@ -129,7 +140,9 @@ def _detach_weights(
             is_weight = tensor.dtype.is_floating_point() and any(
                 node.op_type in _LAYERS for node in value.consumers()
             )
-            checked = partial(_read_weight, graph, name, read) if is_weight else read
+            checked = (
+                partial(_read_weight, graph, name, read, may_be_zero=name in unread) if is_weight else read
+            )
             tensors[name] = StoredTensor(tuple(tensor.shape.numpy()), checked)
             value.const_value = placeholder(name, tensor.dtype, tensors[name].shape)
     return Adopted(model, tensors)

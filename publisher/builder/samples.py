@@ -26,7 +26,7 @@ from publisher.errors import CheckError
 from publisher.recipe.spec import Precision, Sample
 from publisher.runtime import drawing
 from publisher.runtime.pictures import keep_unmasked, picture_of, read_picture
-from publisher.runtime.pipelines import Choices, assemble, graph_modules, own_arguments
+from publisher.runtime.pipelines import Choices, assemble, fewest_steps, graph_modules
 from publisher.template import Frozen
 
 USUAL_STEPS = 20
@@ -71,9 +71,7 @@ def _request(model: BuiltModel, sample: Sample, task: Task | None) -> drawing.Re
     if task is None:
         return replace(request, image=_start_picture(sample, size, _ROUND_TRIP_SIZE))
     pipeline = assemble(model, model.components(), task, Choices())
-    steps = own_arguments(pipeline, {"num_inference_steps": sample.steps}).get(
-        "num_inference_steps", request.steps
-    )
+    steps = max(sample.steps or pipeline.sampling.steps or USUAL_STEPS, fewest_steps(pipeline))
     if task == "text-to-image":
         return replace(request, steps=steps, size=size or drawing.native_size(pipeline))
     start = _start_picture(sample, size, drawing.native_size(pipeline))

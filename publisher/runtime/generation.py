@@ -19,7 +19,7 @@ from publisher.runtime.models import Model
 from publisher.runtime.pictures import keep_unmasked, picture_of
 from publisher.runtime.pipelines import Choices, assemble
 from publisher.runtime.profiling import Profile, add_to_profile
-from publisher.runtime.scheduling import config_of
+from publisher.runtime.scheduling import config_of, continuing
 
 REFINE_FROM = 0.8
 
@@ -82,6 +82,14 @@ def _record(pipeline: Any, arguments: dict[str, Any], choices: Choices) -> dict[
     }
 
 
+def _skipped_share(scheduler: Any, arguments: dict[str, Any]) -> float:
+    """How far into the noise schedule the first step lies. A low strength starts past the handover."""
+    steps = arguments["num_inference_steps"]
+    skipped = steps - int(steps * arguments.get("strength", 1))
+    first = int(scheduler.timesteps[skipped * scheduler.order])
+    return float(1 - (first + 1) / scheduler.config.num_train_timesteps)
+
+
 def generate(
     model: Model,
     request: Request,
@@ -114,10 +122,15 @@ def generate(
         output = call(pipeline, label, arguments | handover)
         record = _record(pipeline, arguments, choices) | {"model": model.reference, "task": task}
     if refiner:
-        with _running(refiner, refiner_task, choices, profile, "refiner ") as pipeline:
+        scheduler = pipeline.scheduler
+        start = max(refine_from, _skipped_share(scheduler, arguments))
+        with _running(
+            refiner, refiner_task, Choices(weighted=choices.weighted), profile, "refiner "
+        ) as pipeline:
+            pipeline.scheduler = continuing(scheduler, pipeline.scheduler)
             unwanted = ("strength",) if request.mask else ("strength", "width", "height")
             shared = {name: value for name, value in arguments.items() if name not in unwanted}
-            handover = {"image": output.images, "denoising_start": refine_from}
+            handover = {"image": output.images, "denoising_start": start}
             output = call(pipeline, "Refining", shared | handover)
         record |= {"refiner": refiner.reference, "refine_from": refine_from}
     flags = getattr(output, "nsfw_content_detected", None) or [False] * len(output.images)

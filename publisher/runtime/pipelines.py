@@ -54,6 +54,12 @@ def diffusers_class(manifest: Manifest, task: Task) -> Any:
         transformers.logging.set_verbosity(verbosity)
 
 
+def fewest_steps(pipeline: Any, strength: float | None = None) -> int:
+    """A picture to start from skips the first steps, and one must be left."""
+    parameter = inspect.signature(pipeline.__call__).parameters.get("strength")
+    return math.ceil(1 / (strength or (parameter.default if parameter else 1)))
+
+
 def own_arguments(pipeline: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of a call that the model's sampling settings supply, where the caller gives none."""
     sampling: Sampling = getattr(pipeline, "sampling", Sampling())
@@ -64,11 +70,7 @@ def own_arguments(pipeline: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     if sampling.size and "image" not in parameters and not any(map(given.get, ("width", "height"))):
         own["width"], own["height"] = sampling.size
     if sampling.steps:
-        strength = given.get("strength") or (
-            parameters["strength"].default if "strength" in parameters else 1
-        )
-        # A picture to start from skips the first steps, and one must be left.
-        own["num_inference_steps"] = max(sampling.steps, math.ceil(1 / strength))
+        own["num_inference_steps"] = max(sampling.steps, fewest_steps(pipeline, given.get("strength")))
     return {name: value for name, value in own.items() if value is not None and given.get(name) is None}
 
 

@@ -30,6 +30,17 @@ def config_of(scheduler: Any) -> dict[str, Any]:
     return dict(scheduler.config) | {"_class_name": type(scheduler).__name__}
 
 
+def continuing(first: Any, own: Any) -> Any:
+    """A refiner's scheduler. It takes the steps of the `first` model's, whose latents it is handed."""
+    alphas = [getattr(scheduler, "alphas_cumprod", None) for scheduler in (first, own)]
+    if alphas[0] is None or alphas[1] is None or not torch.equal(alphas[0], alphas[1]):
+        raise SchedulerError(
+            "The refiner has another noise schedule than the model, so it cannot finish the model's steps. "
+            "Draw without it, and give the picture to the refiner with --image."
+        )
+    return type(first).from_config(first.config, prediction_type=own.config.prediction_type)
+
+
 def step(
     scheduler: Any, predicted: torch.Tensor, timestep: Any, latents: torch.Tensor, generator: Any
 ) -> Any:

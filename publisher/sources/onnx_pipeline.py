@@ -19,11 +19,15 @@ from publisher.sources.places import Place
 
 @dataclass(frozen=True)
 class ExportedGraph:
-    """`data` has the file for each location of external data that the graph names."""
+    """`data` has the file for each location of external data that the graph names.
+
+    `last_layer_unread` is true of SDXL's first text encoder.
+    """
 
     label: str
     model: Path
     data: dict[str, Path]
+    last_layer_unread: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +87,10 @@ def read_graphs(
         if model and NETWORK_OF[component] in layout.networks_wanted(recipe):
             data = _data_files(model)
             graphs[component] = ExportedGraph(
-                str(model), model.fetch(), {location: file.fetch() for location, file in data.items()}
+                str(model),
+                model.fetch(),
+                {location: file.fetch() for location, file in data.items()},
+                last_layer_unread=component == "text_encoder" and "text_encoder_2" in network_configs,
             )
             files = (model, *data.values())
             fingerprints.setdefault(NETWORK_OF[component], []).extend(file.fingerprint() for file in files)

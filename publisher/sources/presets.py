@@ -36,7 +36,6 @@ TCD = _few_steps("a TCD model", "tcd", 4, 1)
 PLAYGROUND = Preset("Playground 2.5", "dpm++", Sampling(steps=50, guidance=3), is_edm=True)
 EDM = Preset("an EDM model", "euler", Sampling(), is_edm=True)
 _ONE_ODD_STEP = Preset("a model that takes one step at a timestep of its own", None, Sampling())
-_DMD2 = _few_steps("a DMD2 model", "lcm", 4, 0, original_inference_steps=1000)
 _MIX = Sampling(steps=6, guidance=2, sigmas="karras")
 
 
@@ -63,7 +62,9 @@ def named_by_makers(name: str) -> Preset | None:
         predicts = {"prediction_type": "sample"} if "-x-0-" in words else {}
         return _few_steps("a Lightning model", "euler", steps, 0, **predicts)
     if "-dmd-2-" in words and steps:
-        return _DMD2 if steps == 4 else _ONE_ODD_STEP
+        if steps == 1:
+            return _ONE_ODD_STEP
+        return _few_steps("a DMD2 model", "lcm", steps, 0, original_inference_steps=1000)
     if re.search(r"-hyper-sd(xl)?-", words) and steps:
         if steps == 1:
             return _few_steps("a Hyper-SD model", "tcd", 1, 0) if "-lora-" in words else _ONE_ODD_STEP

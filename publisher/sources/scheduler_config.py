@@ -48,7 +48,7 @@ def read_scheduler(file: Place, indexed_class: str | None) -> tuple[Config, list
     repairs = [
         f"The scheduler's {field.lstrip('_')} is {config[field]}, where the source has {value}."
         for field, value in stored.items()
-        if config[field] != value
+        if repr(config[field]) != repr(value)
     ]
     return config, repairs
 

@@ -83,15 +83,20 @@ def swapped_unet(place: Place, blueprint: Blueprint, source: Description) -> tup
         _take_config(blueprint, _read_unet_config(folder / layout.CONFIG), place)
         unet = folders.read_network(folder, "unet", CLASSES["unet"][0], blueprint.configs["unet"])
         said = describe_name(place)
-    inherited = _take_sampling(blueprint, pipeline) if pipeline else _still_true(source, said)
+    if pipeline and (pipeline / SCHEDULER_FILE).is_file():
+        inherited = _take_sampling(blueprint, pipeline)
+    else:
+        inherited = _still_true(source, said)
     return unet, replace(said.over(inherited), size=source.size, clip_skip=said.clip_skip or source.clip_skip)
 
 
 def _take_sampling(blueprint: Blueprint, pipeline: Place) -> Description:
     """A UNet's own pipeline says all about how it is sampled."""
-    blueprint.scheduler, _ = read_scheduler(
-        pipeline / SCHEDULER_FILE, class_in(read_index(pipeline)[0], "scheduler")
-    )
+    index, _ = read_index(pipeline)
+    blueprint.scheduler, _ = read_scheduler(pipeline / SCHEDULER_FILE, class_in(index, "scheduler"))
+    # The pipelines for latent consistency models have sampling defaults of their own.
+    if any(each["_class_name"].startswith("LatentConsistency") for each in (index, blueprint.index)):
+        blueprint.index["_class_name"] = index["_class_name"]
     blueprint.originals.pop(SCHEDULER_FILE, None)
     blueprint.notes.append("Its scheduler is that of the UNet's own pipeline.")
     said, file = describe_scheduler(blueprint.scheduler), pipeline / "vae" / layout.CONFIG
@@ -106,15 +111,20 @@ def _take_sampling(blueprint: Blueprint, pipeline: Place) -> Description:
 
 def _still_true(source: Description, own: Description) -> Description:
     """A UNet that says nothing is taken for a fine-tune of the source's, unless the recipe knows better."""
-    stated = own.prediction
+    stated, inherited = own.prediction, source.prediction and replace(source.prediction, firm=False)
+    unusual = inherited.value if inherited and inherited.value != "epsilon" else None
     if not stated and own.preset and not own.preset.value.is_edm:
-        stated = Claim("epsilon", own.preset.evidence)
-    is_another_kind = own.preset or (source.prediction and source.prediction.value != "epsilon")
-    if stated and stated.value == "epsilon" and is_another_kind:
+        if unusual:
+            # The makers' files predict noise, but others have distilled such models under like names.
+            evidence = f"the first suits its own UNet, the second the one in `unet` ({own.preset.evidence})"
+            inherited = Claim(f"{unusual} or epsilon", evidence)
+        else:
+            stated = Claim("epsilon", own.preset.evidence)
+    if stated and stated.value == "epsilon" and (own.preset or unusual):
         return Description(prediction=stated, zero_snr=Claim(False, stated.evidence))
     return replace(
         source,
-        prediction=source.prediction and replace(source.prediction, firm=False),
+        prediction=inherited,
         zero_snr=source.zero_snr and replace(source.zero_snr, firm=False),
     )
 

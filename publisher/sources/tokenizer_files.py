@@ -74,19 +74,19 @@ class Tokenizer:
 
 def original_files(folder: Place) -> dict[str, bytes]:
     """The source's own files, for transformers to load as the checks' reference."""
-    names = [
-        _CONFIG,
-        _SPECIAL,
-        _ADDED,
-        *([_WHOLE] if (folder / _WHOLE).is_file() else [_VOCABULARY, _MERGES]),
-    ]
-    return {
-        name: read_text(folder / name)
-        if name == _MERGES
-        else json.dumps((folder / name).read_json()).encode()
-        for name in names
-        if (folder / name).is_file()
-    }
+    vocabulary = [_WHOLE] if (folder / _WHOLE).is_file() else [_VOCABULARY, _MERGES]
+    files = {}
+    for name in (_CONFIG, _SPECIAL, _ADDED, *vocabulary):
+        if not (file := folder / name).is_file():
+            continue
+        if name == _MERGES:
+            files[name] = read_text(file)
+        else:
+            document = file.read_json()
+            files[name] = json.dumps(
+                _without_nulls(document) if name in (_CONFIG, _SPECIAL) else document
+            ).encode()
+    return files
 
 
 def read_tokenizer(folder: Place) -> Tokenizer:
@@ -129,12 +129,13 @@ def read_tokenizer(folder: Place) -> Tokenizer:
     return tokenizer
 
 
+def _without_nulls(config: Config) -> Config:
+    """A special token that is null takes CLIP's usual one."""
+    return {key: value for key, value in config.items() if value is not None or key not in _SPECIAL_TOKENS}
+
+
 def _read_checked(file: Place) -> Config:
-    config = {
-        key: value
-        for key, value in read_config(file).items()
-        if value is not None or key not in _SPECIAL_TOKENS
-    }
+    config = _without_nulls(read_config(file))
     require_valid(TokenizerFields, config, str(file))
     return config
 

@@ -1,3 +1,4 @@
+import contextlib
 import hashlib
 import json
 import random
@@ -16,8 +17,10 @@ from publisher.artifact.folder import read_manifest
 from publisher.builder import adoption
 from publisher.checks.gate import relative_error
 from publisher.errors import BuildError, CheckError, PublisherError, SourceError
+from tests import building
 from tests.builder.exports import export_pipeline
 from tests.consumers.test_consumers import PYTHON as CONSUMERS_PYTHON
+from tests.drawing import built
 
 HALF = {"precision": "fp16", "target": "generic"}
 DECODER = "vae_decoder/model.onnx"
@@ -250,6 +253,26 @@ def test_a_broken_export_names_the_cause(copy, build, damage, message):
     damage(copy / "vae_decoder")
     with pytest.raises(SourceError, match=message):
         build(copy, components=["vae_decoder"])
+
+
+@pytest.mark.parametrize(("family", "last_is_read"), [("sd15", True), ("sdxl-base", False)])
+def test_only_a_layer_that_nothing_reads_may_be_zero(tiny, tmp_path, family, last_is_read):
+    def repack_with_zeros_in(position):
+        folder = shutil.copytree(built(tiny(family)), tmp_path / f"export{position}")
+
+        def blank(model):
+            tensors = {tensor.name: tensor for tensor in model.graph.initializer}
+            products = [node for node in model.graph.node if node.op_type == "MatMul"]
+            tensor = [tensors[node.input[1]] for node in products if node.input[1] in tensors][position]
+            tensor.raw_data = bytes(len(tensor.raw_data))
+
+        resave(folder / "text_encoder/model.onnx", blank)
+        building.build(tmp_path / "work", folder, components=["text_encoder"], check="none")
+
+    with pytest.raises(SourceError, match="stretch of zeros"):
+        repack_with_zeros_in(0)
+    with pytest.raises(SourceError, match="stretch of zeros") if last_is_read else contextlib.nullcontext():
+        repack_with_zeros_in(-1)
 
 
 @pytest.mark.parametrize(

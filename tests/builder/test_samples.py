@@ -35,7 +35,7 @@ def test_a_pipelines_samples_are_the_variants_and_torchs(tiny, tmp_path):
 @pytest.mark.parametrize("family", ["sd15-inpaint", "sdxl-refiner"])
 def test_a_model_that_needs_a_picture_gets_a_test_pattern(tiny, family, tmp_path):
     recipe = write_recipe(
-        tmp_path / "r.yaml", tiny(family), {"a": {}}, samples=[{"prompt": PROMPT, "steps": 4}]
+        tmp_path / "r.yaml", tiny(family), {"a": {}}, samples=[{"prompt": PROMPT, "steps": 3}]
     )
     (sample,) = read_manifest(publisher.build(recipe, tmp_path)["a"]).samples
     assert sample.original

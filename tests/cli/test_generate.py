@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
-from diffusers import DPMSolverMultistepScheduler
+from diffusers import DDIMScheduler, DPMSolverMultistepScheduler
 from PIL import Image
 
 import publisher
 from publisher.artifact.folder import read_manifest
 from publisher.cli.main import main
+from tests.building import build
 from tests.drawing import (
     PROMPT,
     SAME_IN_FP32,
@@ -205,6 +206,35 @@ def test_sdxl_with_its_refiner(tiny, generate, inpainting):
     )
     assert psnr(opened("out.png"), masked(expected) if inpainting else expected) > SAME_IN_FP32
     assert read_manifest(built(tiny("sdxl-refiner"))).digest in opened("out.png").text["refiner"]
+
+
+def test_a_refiner_takes_the_steps_of_the_model_that_it_follows(tiny, generate, tmp_path):
+    base = build(tmp_path / "base", tiny("sdxl-base"), scheduler="ddim")
+    generate(base, "--refiner", built(tiny("sdxl-refiner")), "--refine-from", 0.5)
+
+    pipelines = [torch_pipeline(tiny(family)) for family in ("sdxl-base", "sdxl-refiner")]
+    for pipeline in pipelines:
+        pipeline.scheduler = DDIMScheduler.from_pretrained(base / "scheduler")
+    latents = draw(pipelines[0], denoising_end=0.5, output_type="latent")
+    (expected,) = draw(pipelines[1], image=latents, denoising_start=0.5)
+    assert psnr(opened("out.png"), expected) > SAME_IN_FP32
+
+
+def test_a_strength_that_starts_past_the_handover_leaves_all_its_steps_to_the_refiner(tiny, generate):
+    start = ["--image", "photo.png", "--strength", 0.2, "--steps", 10, "--refine-from", 0.5]
+    generate(built(tiny("sdxl-base")), "--refiner", built(tiny("sdxl-refiner")), *start)
+
+    base = torch_pipeline(tiny("sdxl-base"), "StableDiffusionXLImg2ImgPipeline")
+    steps = {"num_inference_steps": 10}
+    noised = draw(base, image=photo(), strength=0.2, denoising_end=0.5, output_type="latent", **steps)
+    (expected,) = draw(torch_pipeline(tiny("sdxl-refiner")), image=noised, denoising_start=0.8, **steps)
+    assert psnr(opened("out.png"), expected) > SAME_IN_FP32
+
+
+def test_a_refiner_with_another_noise_schedule_is_refused(tiny, generate, tmp_path):
+    refiner = ["--refiner", built(tiny("sdxl-refiner"))]
+    source = {"path": str(tiny("sdxl-base")), "prediction_type": "v_prediction", "zero_terminal_snr": True}
+    assert "another noise schedule" in generate(build(tmp_path / "v", source), *refiner, status=1).stderr
 
 
 def test_a_photograph_is_scaled_down_and_a_fixed_size_is_taken(tiny, generate):

@@ -192,6 +192,15 @@ def test_fields_that_say_nothing_of_the_model_change_nothing(tiny, folder, tmp_p
     assert psnr(draw(ours)[0], draw(torch_pipeline(tiny("sd15")))[0]) > SAME_IN_FP32
 
 
+def test_whole_floats_and_null_tokens_are_repaired_for_the_checks_too(tiny, folder, tmp_path):
+    edit_json(folder / SCHEDULER, num_train_timesteps=1000.0, steps_offset=1.0)
+    for name in ("tokenizer_config", "special_tokens_map"):
+        file = folder / f"tokenizer/{name}.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"pad_token": None, "unk_token": None}))
+    ours = publisher.load_pipeline(build(tmp_path, folder))
+    assert psnr(draw(ours)[0], draw(torch_pipeline(tiny("sd15")))[0]) > SAME_IN_FP32
+
+
 def test_a_latent_consistency_folder_draws_as_its_own_pipeline_does(tmp_path):
     folder = models.make_pipeline(
         "sd15", tmp_path / "a", unet={"time_cond_proj_dim": 16}, safety_checker=False

@@ -146,6 +146,7 @@ def test_a_folder_that_was_converted_as_epsilon_can_be_overruled(tiny, tmp_path)
         ({"name": "sdxl_lightning_4step"}, "EulerDiscrete", [999, 749, 499, 249], 0),
         ({"metadata": {"modelspec.title": "SDXL-Lightning 2step"}}, "EulerDiscrete", [999, 499], 0),
         ({"name": "dmd2_sdxl_4step_unet_fp16"}, "LCM", [999, 749, 499, 249], 0),
+        ({"name": "mix_dmd2_2step"}, "LCM", [999, 499], 0),
         ({"name": "pcm_sdxl_smallcfg_2step_converted"}, "DDIM", [999, 499], 0),
         ({"name": "Hyper-SDXL-1step-lora"}, "TCD", [999], 0),
         ({"name": "lcm_sdxl_lora"}, "LCM", [999, 759, 499, 259], 1),
@@ -335,6 +336,20 @@ def test_a_unet_brings_the_name_and_scheduler_of_its_pipeline(tiny, open_file, t
     assert sources.pin(recipe_of(tiny("sdxl-base"), unet={"path": folder / inside})) != before
 
 
+def test_the_defaults_of_a_latent_consistency_pipeline_go_with_its_unet(tiny, tmp_path):
+    folder = models.make_pipeline("sd15", tmp_path / "a", unet={"time_cond_proj_dim": 16})
+    edit_json(folder / "model_index.json", _class_name="LatentConsistencyModelPipeline")
+    assert opened(tiny("sd15"), unet={"path": folder}).sampling.guidance == 8.5
+    assert opened(folder, unet={"path": tiny("sd15")}).sampling.given() == {}
+
+
+def test_a_unet_from_a_partly_downloaded_pipeline_says_nothing(tiny, tmp_path):
+    folder = copy_of(tiny("sd15"), tmp_path)
+    shutil.rmtree(folder / "scheduler")
+    swapped = opened(tiny("sd15"), unet={"path": folder / "unet"})
+    assert scheduler_of(swapped) == scheduler_of(opened(tiny("sd15")))
+
+
 def test_what_the_source_says_of_its_own_unet_goes_with_it(tiny, open_file, tmp_path):
     def predicted(name, **source):
         unet = {"path": save(weights_in(tiny("sdxl-base") / "unet"), tmp_path / f"{name}.safetensors")}
@@ -342,7 +357,11 @@ def test_what_the_source_says_of_its_own_unet_goes_with_it(tiny, open_file, tmp_
         config = loaded_scheduler(open_file(markers=markers, unet=unet, source=source)).config
         return config.prediction_type, config.rescale_betas_zero_snr
 
-    assert predicted("sdxl_lightning_4step_unet") == ("epsilon", False)
+    with pytest.raises(SourceError, match="v_prediction or epsilon"):
+        predicted("noob_vpred_dmd2_4step")
+    assert predicted("noob_vpred_dmd2_4step", prediction_type=V) == (V, True)
+    official = {"prediction_type": "epsilon", "zero_terminal_snr": False}
+    assert predicted("sdxl_lightning_4step_unet", **official) == ("epsilon", False)
     assert predicted("tuned") == (V, True)
     assert predicted("tuned", prediction_type="epsilon", zero_terminal_snr=False) == ("epsilon", False)
     assert open_file(TURBO, unet={"path": tiny("sdxl-base")}).sampling.given() == {}
