@@ -1,41 +1,14 @@
-# What `publisher plan` and the nightly workflow publish, and where.
+# What `publisher plan` and the nightly workflow publish, and where. Two releases of all this fit a free Hub
+# account. registry-full.yaml has every shipped recipe.
 destination: registry  # a folder, or hf://NAMESPACE
 visibility: private  # of new Hub repositories
 recipes:
-  - recipes/sd14.yaml
   - recipes/sd15.yaml
   - recipes/sd15-inpaint.yaml
-  - recipes/sd21.yaml
-  - recipes/sd21-base.yaml
-  - recipes/sdxl-base.yaml
-  - recipes/sdxl-refiner.yaml
   - recipes/sd-vae-ft-mse.yaml
   - recipes/sdxl-vae.yaml
-  - recipes/sd14-pruned.yaml
-  - recipes/sd15-pruned.yaml
-  - recipes/sd15-pruned-ema.yaml
-  - recipes/sd15-pruned-emaonly.yaml
-  - recipes/sd15-inpaint-pruned.yaml
-  - recipes/sd21-pruned.yaml
-  - recipes/sd21-base-pruned.yaml
-  - recipes/sdxl-base-pruned.yaml
-  - recipes/sdxl-refiner-pruned.yaml
 aliases:
-  sd14-onnx: {default: fp32-cpu}
   sd15-onnx: {default: fp32-cpu}
   sd15-inpaint-onnx: {default: fp32-cpu}
-  sd21-onnx: {default: fp32-cpu}
-  sd21-base-onnx: {default: fp32-cpu}
-  sdxl-base-onnx: {default: fp32-cpu}
-  sdxl-refiner-onnx: {default: fp32-cpu}
   sd-vae-ft-mse-onnx: {default: fp32-cpu}
   sdxl-vae-onnx: {default: fp32-cpu}
-  sd14-pruned-onnx: {default: fp32-cpu}
-  sd15-pruned-onnx: {default: fp32-cpu}
-  sd15-pruned-ema-onnx: {default: fp32-cpu}
-  sd15-pruned-emaonly-onnx: {default: fp32-cpu}
-  sd15-inpaint-pruned-onnx: {default: fp32-cpu}
-  sd21-pruned-onnx: {default: fp32-cpu}
-  sd21-base-pruned-onnx: {default: fp32-cpu}
-  sdxl-base-pruned-onnx: {default: fp32-cpu}
-  sdxl-refiner-pruned-onnx: {default: fp32-cpu}

@@ -1,6 +1,7 @@
 """Whether to build: a name for all that a variant's bytes depend on, known with no download and no torch."""
 
 import functools
+from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import xxhash
 
 from publisher.artifact.manifest import Lineage
 from publisher.cache import key_of
+from publisher.errors import require_extra
 from publisher.recipe.spec import CheckLevel, Recipe
 from publisher.targets import TARGETS
 
@@ -50,6 +52,13 @@ def _version(package: str) -> str | None:
 
 def tool_versions(*more: str) -> dict[str, str]:
     return {package: version for package in (*_TOOLS, *more) if (version := _version(package))}
+
+
+def require_tools(recipe: Recipe, tags: Iterable[str]) -> None:
+    """Those that build these variants, and whose versions are part of their build keys."""
+    require_extra("build", "torch", "diffusers", "transformers", "onnx", "onnx_ir", "onnxruntime")
+    if any(recipe.variants[tag].format == "openvino" for tag in tags):
+        require_extra("openvino", "openvino")
 
 
 def tools_for(recipe: Recipe, tag: str) -> dict[str, str]:

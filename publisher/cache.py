@@ -23,11 +23,11 @@ def cache_area(name: str) -> Path:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
+def locked(path: Path, timeout: float = -1) -> Iterator[None]:
     """Hold a lock file against other processes, and leave none behind."""
     from filelock import FileLock
 
-    with FileLock(path):
+    with FileLock(path, timeout, thread_local=False):
         try:
             yield
         finally:
@@ -36,8 +36,19 @@ def locked(path: Path) -> Iterator[None]:
                 path.unlink()
 
 
+def is_locked(path: Path) -> bool:
+    """Whether a running command is inside `locked(path)`."""
+    from filelock import Timeout
+
+    try:
+        with locked(path, timeout=0):
+            return False
+    except Timeout:
+        return True
+
+
 def entry_lock(path: Path) -> AbstractContextManager[None]:
-    return locked(cache_area("locks") / f"{key_of(str(path))}.lock")
+    return locked(cache_area("locks") / f"{key_of(str(path.resolve()))}.lock")
 
 
 @contextmanager

@@ -2,14 +2,15 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from publisher import events
 from publisher.artifact.bundle import Bundle
-from publisher.artifact.documents import MANIFEST, SIGNATURE, documents_of, parse_manifest
+from publisher.artifact.documents import CARD, MANIFEST, SIGNATURE, documents_of, parse_manifest
 from publisher.artifact.ledger import NAMESPACE_MARK, Release
 from publisher.artifact.manifest import Manifest
 from publisher.artifact.parallel import Workers, results_of
@@ -17,13 +18,16 @@ from publisher.artifact.signing import Signer
 from publisher.errors import PublisherError
 from publisher.planner import Decision, Model, Recipes, load_job, plan
 from publisher.planner.cards import card_of, description_of, own_card
+from publisher.planner.costs import files_sent
 from publisher.planner.decisions import inputs_of
 from publisher.recipe.spec import CheckLevel
 from publisher.registry.branch import settle
 from publisher.registry.comparison import compare_manifests
+from publisher.registry.interface import LimitError
 from publisher.registry.overview import update_overview
 from publisher.registry.reference import Destination
 from publisher.registry.releases import Offer, describe, release
+from publisher.registry.repository import INDEX
 
 Status = Literal["released", "updated", "unchanged", "planned", "failed"]
 
@@ -32,7 +36,10 @@ OVERVIEW = "(overview)"
 
 @dataclass(frozen=True)
 class Outcome:
-    """`reference` pins the release. `drift` names the files that a rebuild from equal inputs changed."""
+    """`reference` pins the release. `drift` names the files that a rebuild from equal inputs changed.
+
+    After a dry run, `files` are those that the variant would send.
+    """
 
     model: str
     variant: str
@@ -42,6 +49,7 @@ class Outcome:
     digest: str | None = None
     reference: str | None = None
     drift: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()
 
 
 class PublishError(PublisherError):
@@ -58,10 +66,13 @@ class PublishError(PublisherError):
 
 @dataclass(frozen=True)
 class _Settings:
+    """`limits` has the Hub's refusal once the account has reached a limit. Nothing is built after that."""
+
     check: CheckLevel
     rebuild: bool
     signer: Signer | None
     free_disk: bool
+    limits: list[LimitError] = field(default_factory=list)
 
 
 def publish(
@@ -86,15 +97,19 @@ def publish(
     job = load_job(recipes, to, variants, public)
     decisions = plan(job, check=check, rebuild=rebuild, signer=signer, unsigned=unsigned)
     work = [list(group) for _, group in itertools.groupby(decisions, lambda one: one.model.recipe.name)]
+    if signer and any(decision.action == "build" for decision in decisions):
+        signer.identity  # noqa: B018 (it raises if there is none)
     outcomes: list[Outcome] = []
+    settings = _Settings(check, rebuild, signer, free_disk)
     if dry_run:
-        outcomes += map(_foreseen, decisions)
+        for group in work:
+            outcomes += _dry_run(group, settings, overview)
     else:
         # All access is proved first, so that a refusal is not heard of only after an hour of building.
         for group in [_permitted(group) for group in work]:
             model = group[0].model
-            outcomes += _carry_out(model, group, _Settings(check, rebuild, signer, free_disk))
-            if overview:
+            outcomes += _carry_out(model, group, settings)
+            if overview and not settings.limits:
                 outcomes += _refresh_overview(model, group, replace_card)
     if any(outcome.status == "failed" for outcome in outcomes):
         raise PublishError(outcomes)
@@ -133,18 +148,38 @@ def _foreseen(decision: Decision) -> Outcome:
     return _outcome(decision, "failed" if decision.action == "fail" else "unchanged", decision.reason)
 
 
+def _dry_run(decisions: list[Decision], settings: _Settings, overview: bool) -> list[Outcome]:
+    model, outcomes = decisions[0].model, []
+    for decision in decisions:
+        try:
+            files = files_sent(decision, settings.check, signed=bool(settings.signer))
+            outcomes.append(replace(_foreseen(decision), files=files))
+        except (PublisherError, OSError) as error:
+            outcomes.append(_outcome(decision, "failed", str(error)))
+    if overview and any(outcome.status == "planned" for outcome in outcomes):
+        outcomes.append(
+            Outcome(model.recipe.name, OVERVIEW, "planned", "the main branch", files=(CARD, INDEX))
+        )
+    return outcomes
+
+
 def _carry_out(model: Model, decisions: list[Decision], settings: _Settings) -> list[Outcome]:
     outcomes = {one.tag: _touch_up(one) for one in decisions if one.action != "build"}
     builds = {one.tag: one for one in decisions if one.action == "build"}
     releases: dict[str, Future[Outcome]] = {}
-    with Workers(1) as uploader:
+    bundles = _build(model, list(builds.values()), settings)
+    # Closing them lets the cache drop their files, so that comes after the last upload.
+    with closing(bundles), Workers(1) as uploader:
         try:
-            for tag, built in _build(model, list(builds.values()), settings):
+            for number in range(1, len(builds) + 1):
+                if settings.limits:
+                    raise settings.limits[0]
+                tag, built = next(bundles)
                 results_of(list(releases.values())[-1:])
                 finish = functools.partial(_release, builds[tag], built, settings)
                 # A variant goes up while the next is built, unless that takes disk space that is short,
                 # or rewrites cached files that both share.
-                if settings.free_disk or settings.rebuild or len(releases) == len(builds) - 1:
+                if settings.free_disk or settings.rebuild or number == len(builds):
                     outcomes[tag] = finish()
                 else:
                     releases[tag] = uploader.submit(finish)
@@ -156,20 +191,14 @@ def _carry_out(model: Model, decisions: list[Decision], settings: _Settings) -> 
 
 def _build(
     model: Model, decisions: list[Decision], settings: _Settings
-) -> Iterator[tuple[str, Bundle | PublisherError]]:
-    if not decisions:
-        return
+) -> Generator[tuple[str, Bundle | PublisherError], None, None]:
     from publisher import builder
 
     lineage, tags = decisions[0].lineage, [decision.tag for decision in decisions]
     assert lineage is not None
-    bundles = builder.build_bundles(
+    yield from builder.build_bundles(
         model.recipe, tags, lineage, check=settings.check, rebuild=settings.rebuild
     )
-    for tag, built in bundles:
-        yield tag, built
-        if settings.free_disk and isinstance(built, Bundle):
-            builder.discard(built)
 
 
 def _touch_up(decision: Decision) -> Outcome:
@@ -195,12 +224,17 @@ def _release(decision: Decision, built: Bundle | PublisherError, settings: _Sett
     if isinstance(built, PublisherError):
         events.notice(f"{decision.model.recipe.name}:{decision.tag} failed, and is not published.")
         return _outcome(decision, "failed", str(built))
+    from publisher import builder
+
     try:
         effect, made = release(
             decision.model.repository, _offer(decision, built, settings), repair=settings.rebuild
         )
     except (PublisherError, OSError) as error:
+        settings.limits.extend([error] if isinstance(error, LimitError) else [])
         return _outcome(decision, "failed", str(error))
+    finally:
+        builder.finish(built, free_disk=settings.free_disk)
     if effect == "withdrawn":
         return _outcome(decision, "unchanged", f"the same files as r{made.number}, which was rolled back")
     if effect == "same digest":

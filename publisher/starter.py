@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -11,9 +12,11 @@ from urllib.parse import unquote
 import yaml
 from pydantic import ValidationError
 
+from publisher.cache import key_of
 from publisher.errors import RecipeError, require_extra
 from publisher.families import FAMILIES, Family
 from publisher.recipe import names, schema, shipped, vocabulary
+from publisher.recipe.loader import recipes_in
 from publisher.recipe.spec import Location, Source
 from publisher.sources.layout import WEIGHT_SUFFIXES
 from publisher.sources.links import file_name_of
@@ -25,6 +28,8 @@ _HUB_LINK = re.compile(
     r"(?:hf://|(?:https://)?(?:huggingface\.co|hf\.co)/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)"
     r"(?:/(?:blob|resolve|tree)/(?P<revision>[^/?]+))?(?:/(?P<file>[^?]*))?(?:\?.*)?"
 )
+# The names that libraries and sites give to any model.
+_NAMELESS = re.compile(r"download|(diffusion-pytorch-)?model(-index|-fp16)?|[0-9a-f]{40}")
 _VARIANTS = """\
 variants:  # each key is a tag that people pull
   fp32-cpu: {precision: fp32, target: cpu}
@@ -75,8 +80,7 @@ def draft_recipe(what: str | None, folder: Path, options: Mapping[str, str]) -> 
         found = survey(_source_of(what, options))
     except UndecidedFamilyError as error:
         raise RecipeError(error.asking("Run this again with", "--family {}")) from None
-    # With the ending, web UIs do not take the recipe for the config of a checkpoint beside it.
-    name = _name_of(found.source).removesuffix("-onnx") + "-onnx"
+    name = _name_of(found.source, folder)
     return Draft(f"{name}.yaml", _text_of(found, name, folder))
 
 
@@ -105,14 +109,33 @@ def _source_of(what: str, options: Mapping[str, str]) -> Source:
     return Source(**dict(written))
 
 
-def _name_of(source: Source) -> str:
-    given = (
-        source.file or source.repo or (source.path.name if source.path else file_name_of(source.url or ""))
+def _name_of(source: Source, folder: Path) -> str:
+    """A name that tells this model from others, since two of one name become releases of one model."""
+    given = source.file or source.repo or (source.path.as_posix() if source.path else source.url) or ""
+    path = PurePosixPath(file_name_of(given) if source.url else given)
+    stem = path.stem if path.suffix.lower() in (*WEIGHT_SUFFIXES, ".zip", ".json") else path.name
+    plain = "".join(char for char in unicodedata.normalize("NFKD", stem) if not unicodedata.combining(char))
+    words = "-".join(re.findall(r"[a-z0-9]+(?:\.[0-9]+)*", plain.lower())).removesuffix("-onnx")
+    name = words[:70].strip("-.")
+    is_whole = plain.isascii() and name == words and names.is_name(name)
+    if not is_whole or _NAMELESS.fullmatch(name) or _is_taken(f"{name}-onnx", source, folder):
+        identity = source.sha256 or (source.repo, unicodedata.normalize("NFC", given))
+        name = f"{name if names.is_name(name) else 'model'}-{key_of(identity)[:6]}"
+    # With the ending, web UIs do not take the recipe for the config of a checkpoint beside it.
+    return f"{name}-onnx"
+
+
+def _is_taken(name: str, source: Source, folder: Path) -> bool:
+    """Whether a recipe in the folder has this name for another model."""
+
+    def place(location: Location) -> tuple[object, ...]:
+        return location.repo, location.file, location.path, location.url
+
+    return any(
+        recipe.name.lower() == name
+        and place(source) not in map(place, filter(None, (recipe.source, recipe.unet)))
+        for recipe in recipes_in(folder).values()
     )
-    last = PurePosixPath(given)
-    stem = last.stem if last.suffix.lower() in (*WEIGHT_SUFFIXES, ".zip", ".json") else last.name
-    name = "-".join(re.findall(r"[a-z0-9]+(?:\.[0-9]+)*", stem.lower()))[:80].strip("-.")
-    return name if names.is_name(name) else "model"
 
 
 def _from(folder: Path, path: Path) -> str:

@@ -4,8 +4,8 @@ import random
 
 from publisher.artifact.bundle import Bundle
 from publisher.artifact.checksums import digest_of, entry_of
-from publisher.artifact.folder import replacing, write_artifact
 from publisher.artifact.manifest import ComponentRecord, Lineage, Manifest, Origin
+from publisher.artifact.replacement import replacing, write_artifact
 from publisher.recipe.spec import Variant
 
 COMPONENTS = ("text_encoder", "unet", "vae_decoder")
@@ -63,7 +63,7 @@ def make_bundle(seed=0, *, contents=None, folder=None, **fields):
 
 
 def save(bundle, folder):
-    with replacing(folder) as stage:
+    with replacing(folder, bundle.manifest.name) as stage:
         write_artifact(bundle, "card", stage)
 
 

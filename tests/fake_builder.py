@@ -5,10 +5,12 @@ The source's revision seeds the UNet and the precision seeds the VAE; all varian
 
 import os
 
+from publisher.artifact.manifest import LICENSE_FIELDS
 from publisher.build_key import build_key, tools_for
 from publisher.cache import cache_area
 from publisher.errors import CheckError
-from tests.bundles import WEIGHTS_SIZE, make_bundle, make_contents
+from publisher.sources.estimate import SourceEstimate
+from tests.bundles import COMPONENTS, WEIGHTS_SIZE, make_bundle, make_contents
 
 FAILING_OPSET = 14
 built = []
@@ -23,6 +25,10 @@ def contents_of(revision, precision="fp32"):
     return make_contents(seeds, int(os.environ.get("FAKE_SIZE", WEIGHTS_SIZE)))
 
 
+def estimate(recipe, lineage):
+    return SourceEstimate(dict.fromkeys(COMPONENTS, WEIGHTS_SIZE / 4), 0, ())
+
+
 def build_bundles(recipe, tags, lineage, *, check="quick", rebuild=False):
     for tag in tags:
         built.append(f"{recipe.name}:{tag}")
@@ -35,7 +41,7 @@ def build_bundles(recipe, tags, lineage, *, check="quick", rebuild=False):
             folder=cache_area("components") / f"{recipe.name}-{tag}-{os.getpid()}",
             name=recipe.name,
             tag=tag,
-            license=recipe.license,
+            **recipe.model_dump(include=LICENSE_FIELDS),
             build_key=build_key(recipe, tag, lineage, check),
             variant=variant,
             lineage=lineage,

@@ -47,6 +47,7 @@ def _die_at(step, root):
 def _run(arguments, environment, output, fake, die_at, file_limit):
     from publisher import builder
     from publisher.cli.main import main
+    from publisher.planner import costs
     from tests import fake_builder
     from tests.hub.plugin import point_at
 
@@ -56,6 +57,7 @@ def _run(arguments, environment, output, fake, die_at, file_limit):
         point_at(environment["HF_ENDPOINT"])
     if fake:
         builder.build_bundles = fake_builder.build_bundles
+        costs.estimate = fake_builder.estimate
         os.fsync, sleep = lambda _: None, time.sleep
         time.sleep = lambda seconds: sleep(seconds / 10)
     with output.open("wb") as file:

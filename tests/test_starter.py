@@ -1,5 +1,6 @@
 import hashlib
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from publisher.cli.main import main
 from publisher.families import FAMILIES
 from publisher.recipe import shipped
 from publisher.recipe.loader import load_recipe
+from publisher.starter import draft_recipe
 from tests.sources.support import opened, original_checkpoint, save, with_ema
 from tests.sources.test_single_file import skeleton
 
@@ -52,7 +54,7 @@ def test_a_file_gets_a_working_recipe_in_another_folder(tiny, tmp_path):
     file = save(with_ema(original_checkpoint(tiny("sd21"))), tmp_path / "My Mix é #2 (v1.5).ckpt")
     init(file, "--config", tiny("sd21"), "-o", "recipes/mix.yaml")
     recipe = load_recipe("recipes/mix.yaml")
-    assert (recipe.name, recipe.license) == ("my-mix-2-v1.5-onnx", "openrail++")
+    assert (recipe.name, recipe.license) == ("my-mix-e-2-v1.5-onnx", "openrail++")
     assert "# ema: true" in Path("recipes/mix.yaml").read_text(encoding="utf-8")
     assert checkpoint_of("recipes/mix.yaml").family == "sd21"
 
@@ -125,3 +127,18 @@ def test_a_repositorys_only_file_and_a_link_are_pinned_by_hash(hub, tmp_path):
         init(*arguments, "--force")
         source = load_recipe("mix-onnx.yaml").source
         assert (source.family, source.sha256) == ("sdxl-base", sha256)
+
+
+def test_different_models_get_different_names(tiny, tmp_path):
+    names = []
+    for number, folder in enumerate(
+        ["猫", "犬", "mix 猫", "mix 犬", "a/model", "b/model", "My Mix", "my_mix"]
+    ):
+        shutil.copytree(tiny("vae"), tmp_path / folder)
+        for _ in range(2):
+            text = draft_recipe(str(tmp_path / folder), tmp_path, {}).text
+            (tmp_path / f"{number}.yaml").write_text(text, encoding="utf-8")
+            names.append(load_recipe(tmp_path / f"{number}.yaml").name)
+    assert names[::2] == names[1::2]
+    assert len(set(names)) == 8
+    assert names[12] == "my-mix-onnx"

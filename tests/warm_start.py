@@ -9,6 +9,7 @@ import publisher.puller
 import publisher.registry.hub
 import publisher.releaser
 from publisher.artifact.card import render_card, render_overview
+from publisher.artifact.summary import Summary
 from publisher.build_key import BUILD_CODE, code_hash, tool_versions
 from publisher.recipe.loader import load_recipe
 from publisher.recipe.spec import Card
@@ -22,4 +23,4 @@ load_recipe("recipes/sd15.yaml")
 tool_versions()
 code_hash(*BUILD_CODE)
 render_card(make_bundle().manifest, Card())
-render_overview([make_bundle().manifest], None, {})
+render_overview([Summary.of(make_bundle().manifest)], lambda tag: make_bundle().manifest, None, {})

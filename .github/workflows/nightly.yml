@@ -1,4 +1,5 @@
-# Publishes what has changed in the recipes of registry.yaml. docs/nightly.md has the set-up.
+# Publishes what has changed in the recipes of registry.yaml. Written by `publisher init --nightly`.
+# It needs the secret HF_TOKEN and the repository variable PUBLISH_TO, such as hf://acme.
 name: Nightly
 
 on:
@@ -18,26 +19,45 @@ defaults:
     shell: bash
 
 env:
+  # The git repository that publisher is installed from. To upgrade, change the commit.
+  PUBLISHER_SOURCE: ${{ github.workspace }}
+  PUBLISHER_COMMIT: HEAD
+  # Jobs that only plan need them too: the tools' versions are part of each build key.
+  EXTRAS: "[build,openvino,sign]"
   DESTINATION: ${{ vars.PUBLISH_TO }}
   PUBLISHER_SIGSTORE: ${{ vars.PUBLISH_SIGSTORE }}
-  PUBLISHER_CACHE: ~/publisher-cache
 
 jobs:
   plan:
-    if: vars.PUBLISH_TO != ''
-    runs-on: ubuntu-latest
+    # The other jobs need this one, so only the default branch publishes. A schedule runs no other.
+    if: >-
+      vars.PUBLISH_TO != '' && (github.event_name == 'schedule' ||
+      github.ref == format('refs/heads/{0}', github.event.repository.default_branch))
+    runs-on: &runner ${{ vars.PUBLISH_RUNNER || 'ubuntu-latest' }}
     timeout-minutes: 30
     outputs:
       builds: ${{ steps.plan.outputs.builds }}
       overviews: ${{ steps.plan.outputs.overviews }}
     steps:
-      - uses: actions/checkout@v5
+      - &checkout
+        uses: actions/checkout@08c6903cd8c0fde910a37f88322edcfb5dd907a8 # v5.0.0
         with:
           persist-credentials: false
-      # The build extra although nothing is built: its versions are part of each build key.
-      - uses: ./.github/actions/install
+      - &python
+        uses: actions/setup-python@e797f83bcb11b83ae66e0230d6156d7c80228e7c # v6.0.0
         with:
-          extras: "[build,openvino,sign]"
+          python-version: "3.11"
+      - &install
+        name: Install publisher, with its tested versions and torch for the CPU
+        working-directory: ${{ runner.temp }}
+        run: |
+          git init --quiet publisher && cd publisher
+          git fetch --quiet --depth 1 -- "${PUBLISHER_SOURCE:?}" "${PUBLISHER_COMMIT:?}"
+          git checkout --quiet FETCH_HEAD
+          python -m venv .venv
+          .venv/bin/pip install --quiet uv==0.14.0
+          .venv/bin/uv pip install --quiet --no-cache --torch-backend cpu -c requirements.lock ".$EXTRAS"
+          echo "$PWD/.venv/bin" >> "$GITHUB_PATH"
       - id: plan
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
@@ -48,31 +68,24 @@ jobs:
     name: ${{ matrix.job.model }}:${{ matrix.job.variant }}
     needs: plan
     if: needs.plan.outputs.builds != '[]'
-    runs-on: ubuntu-latest
+    runs-on: *runner
     timeout-minutes: 330
-    permissions:
+    permissions: &identity
       contents: read
-      id-token: write  # Trusted publishing and Sigstore
+      id-token: write # Trusted publishing and Sigstore
     strategy:
       fail-fast: false
-      max-parallel: 6  # Keeps within the Hub's limits on requests and commits.
+      max-parallel: 6 # Keeps within the Hub's limits on requests and commits.
       matrix:
         job: ${{ fromJSON(needs.plan.outputs.builds) }}
     steps:
-      - uses: actions/checkout@v5
-        with:
-          persist-credentials: false
-      - name: Make room for SDXL's source and one variant
+      - *checkout
+      - name: Make room on a runner that GitHub throws away
+        if: runner.environment == 'github-hosted'
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup /opt/hostedtoolcache/CodeQL
-      - uses: ./.github/actions/install
-        with:
-          extras: "[build,openvino,sign]"
-      - uses: actions/cache@v4
-        with:
-          path: ~/publisher-cache/templates
-          key: templates-${{ matrix.job.model }}-${{ matrix.job.variant }}-${{ hashFiles('requirements.lock', 'publisher/**/*.py', matrix.job.recipe) }}
-          restore-keys: templates-${{ matrix.job.model }}-${{ matrix.job.variant }}-
-      - env:
+      - *python
+      - *install
+      - env: &job
           RECIPE: ${{ matrix.job.recipe }}
           VARIANT: ${{ matrix.job.variant }}
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
@@ -84,39 +97,32 @@ jobs:
     name: ${{ matrix.job.model }} overview
     needs: [plan, publish]
     if: ${{ !cancelled() && needs.plan.result == 'success' && needs.plan.outputs.overviews != '[]' }}
-    runs-on: ubuntu-latest
+    runs-on: *runner
     timeout-minutes: 30
-    permissions:
-      contents: read
-      id-token: write  # Trusted publishing
+    permissions: *identity
+    env:
+      EXTRAS: ""
     strategy:
       fail-fast: false
       max-parallel: 6
       matrix:
         job: ${{ fromJSON(needs.plan.outputs.overviews) }}
     steps:
-      - uses: actions/checkout@v5
-        with:
-          persist-credentials: false
-      - uses: ./.github/actions/install
-      - env:
-          RECIPE: ${{ matrix.job.recipe }}
-          HF_TOKEN: ${{ secrets.HF_TOKEN }}
-          HF_OIDC_RESOURCE: ${{ vars.PUBLISH_TRUSTED == 'true' && matrix.job.repository || '' }}
+      - *checkout
+      - *python
+      - *install
+      - env: *job
         run: publisher overview --to "$DESTINATION" -- "$RECIPE"
 
   summary:
     needs: [plan, publish, overview]
     if: ${{ !cancelled() && needs.plan.result == 'success' }}
-    runs-on: ubuntu-latest
+    runs-on: *runner
     timeout-minutes: 30
     steps:
-      - uses: actions/checkout@v5
-        with:
-          persist-credentials: false
-      - uses: ./.github/actions/install
-        with:
-          extras: "[build,openvino,sign]"
+      - *checkout
+      - *python
+      - *install
       - env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
         run: publisher plan --to "$DESTINATION" --markdown >> "$GITHUB_STEP_SUMMARY"

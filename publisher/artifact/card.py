@@ -1,15 +1,16 @@
 """Model cards: pure functions of manifests and a recipe's `card` section."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import yaml
 from jinja2 import Template, TemplateSyntaxError
 
-from publisher.artifact.card_facts import Facts, describe_origin, describe_port
+from publisher.artifact.card_facts import Facts, RowFacts, describe_origin, describe_port
 from publisher.artifact.card_markdown import environment, one_line
 from publisher.artifact.manifest import Manifest
+from publisher.artifact.summary import Summary
 from publisher.errors import RecipeError
 from publisher.recipe.spec import Card
 
@@ -45,30 +46,28 @@ def render_card(manifest: Manifest, card: Card, repo_id: str | None = None) -> s
     return _front_matter(facts.metadata, card.tags) + body
 
 
-def render_overview(manifests: Sequence[Manifest], repo_id: str | None, aliases: Mapping[str, str]) -> str:
-    """A table of the variants, with the default first."""
+def render_overview(
+    summaries: Iterable[Summary],
+    manifest_of: Callable[[str], Manifest],
+    repo_id: str | None,
+    aliases: Mapping[str, str],
+) -> str:
+    """A table of the variants, with the default first. One manifest is read for each lineage among them."""
     default = aliases.get("default")
-    ordered = sorted(
-        manifests, key=lambda manifest: (manifest.tag != default, manifest.variant.target, manifest.tag)
-    )
-    variants = [Facts(manifest, repo_id) for manifest in ordered]
-    if not variants:
-        return "Nothing is published here yet.\n"
+    ordered = sorted(summaries, key=lambda one: (one.tag != default, one.variant.target, one.tag))
+    if not ordered:
+        return "No variant is offered here.\n"
     names: dict[str, list[str]] = {}
     for alias, tag in sorted(aliases.items()):
         names.setdefault(tag, []).append(alias)
-    first = variants[0]
+    alike: dict[str, list[str]] = {}
+    for summary in ordered:
+        alike.setdefault(summary.origins, []).append(summary.tag)
+    lineages = [(tags, manifest_of(tags[0])) for tags in alike.values()]
+    variants, first = [RowFacts(summary) for summary in ordered], Facts(lineages[0][1], repo_id)
+    context = {"variants": variants, "lineages": lineages, "facts": first, "manifest": first.manifest}
     body = (
-        environment()
-        .get_template("overview.md")
-        .render(
-            variants=variants,
-            facts=first,
-            manifest=first.manifest,
-            repo_id=repo_id,
-            aliases=names,
-            **_HELPERS,
-        )
+        environment().get_template("overview.md").render(context, repo_id=repo_id, aliases=names, **_HELPERS)
     )
-    tags = [word for facts in variants for word in (facts.manifest.variant.precision, facts.target.name)]
+    tags = [word for row in variants for word in (row.summary.variant.precision, row.target.name)]
     return _front_matter(first.metadata, tags) + body

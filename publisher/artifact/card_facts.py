@@ -1,10 +1,10 @@
 """What a card says about one artifact, worked out from its manifest."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 from publisher.artifact.card_markdown import TEMPLATES, Markdown, code, link, text
 from publisher.artifact.manifest import CheckResult, Manifest, Origin, Port
+from publisher.artifact.summary import STAND_IN, Summary
 from publisher.artifact.tasks import is_xl, own_task, task_obstacle
 from publisher.families import FAMILIES
 from publisher.recipe.vocabulary import LICENSES
@@ -33,24 +33,20 @@ def describe_port(port: Port) -> Markdown:
     return Markdown(f"{code(port.name)} {text(port.dtype)} {code(f'[{shape}]')}")
 
 
-@dataclass(frozen=True)
-class Facts:
-    manifest: Manifest
-    repo_id: str | None
+class RowFacts:
+    """What the overview's table says about a variant."""
 
-    @property
-    def reference(self) -> str:
-        """What a snippet loads: the Hub branch, or a folder that holds a copy."""
-        return f"{self.repo_id}:{self.manifest.tag}" if self.repo_id else "model"
+    def __init__(self, summary: Summary) -> None:
+        self.summary = summary
 
     @property
     def target(self) -> Target:
-        name = self.manifest.variant.target
+        name = self.summary.variant.target
         return TARGETS.get(name) or Target(name, name, name, "onnxruntime")
 
     @property
     def is_ir(self) -> bool:
-        return self.manifest.variant.format == "openvino"
+        return self.summary.variant.format == "openvino"
 
     @property
     def is_plugin(self) -> bool:
@@ -61,20 +57,39 @@ class Facts:
         return "openvino" if self.is_ir else self.target.package
 
     @property
+    def shapes(self) -> str:
+        if self.summary.repacked:
+            return "as the original export allows"
+        size, batch = self.summary.variant.size, self.summary.variant.batch
+        return ("{}x{}".format(*size) if size else "any size") + (
+            f", batch {batch}" if batch else ", any batch"
+        )
+
+    @property
+    def checked_on(self) -> str:
+        return " and ".join(self.summary.checked_on)
+
+    @property
+    def stood_in(self) -> bool:
+        return STAND_IN in self.summary.checked_on
+
+
+class Facts(RowFacts):
+    def __init__(self, manifest: Manifest, repo_id: str | None) -> None:
+        super().__init__(Summary.of(manifest))
+        self.manifest, self.repo_id = manifest, repo_id
+
+    @property
+    def reference(self) -> str:
+        """What a snippet loads: the Hub branch, or a folder that holds a copy."""
+        return f"{self.repo_id}:{self.manifest.tag}" if self.repo_id else "model"
+
+    @property
     def title(self) -> str:
         if self.manifest.pipeline is None:
             return "A Stable Diffusion VAE"
         family = FAMILIES.get(self.manifest.family or "")
         return f"A {family.title if family else 'Stable Diffusion'} model"
-
-    @property
-    def shapes(self) -> str:
-        if self.manifest.repacked:
-            return "as the original export allows"
-        size, batch = self.manifest.variant.size, self.manifest.variant.batch
-        return ("{}x{}".format(*size) if size else "any size") + (
-            f", batch {batch}" if batch else ", any batch"
-        )
 
     @property
     def task(self) -> str | None:
@@ -128,17 +143,6 @@ class Facts:
         return {name: record.check for name, record in self.manifest.components.items() if record.check}
 
     @property
-    def checked_on(self) -> str:
-        places = {
-            check.provider if check.native else "the CPU as a stand-in" for check in self.checks.values()
-        }
-        return " and ".join(sorted(places))
-
-    @property
-    def stood_in(self) -> bool:
-        return any(not check.native for check in self.checks.values())
-
-    @property
     def example(self) -> tuple[str, dict[str, tuple[list[int], str]]]:
         """A component for the plain snippet, with the shape and type of each input."""
         components = self.manifest.components
@@ -181,16 +185,16 @@ class Facts:
         metadata: dict[str, object] = {
             "license": manifest.license if manifest.license in LICENSES else "other"
         }
+        metadata |= manifest.model_dump(include={"license_name", "license_link"}, exclude_none=True)
         merged = (*(lora.origin for lora in lineage.loras), *(each.origin for each in lineage.embeddings))
         added = [origin for origin in (lineage.unet, lineage.vae, *merged) if origin]
         bases = [origin.name for origin in (lineage.source, *added) if origin.kind == "repo"]
-        relation = "merge" if added else "quantized"
-        if lineage.source.kind != "repo" and manifest.family in FAMILIES:
-            bases.insert(0, FAMILIES[manifest.family].repo)
-            relation = "merge" if added else "finetune"
+        is_listed = lineage.source.kind == "repo"
+        if not is_listed and manifest.family in FAMILIES:
+            # The Hub knows only the model that it was tuned from, and it is no merge of that with the others.
+            bases = [FAMILIES[manifest.family].repo]
         if bases := list(dict.fromkeys(bases)):
-            # A merge has several base models.
-            relation = "finetune" if relation == "merge" and len(bases) == 1 else relation
+            relation = "merge" if len(bases) > 1 else "quantized" if is_listed and not added else "finetune"
             metadata |= {"base_model": bases, "base_model_relation": relation}
         if self.task:
             metadata["pipeline_tag"] = "text-to-image" if self.task == "text-to-image" else "image-to-image"

@@ -47,7 +47,7 @@ def code(value: object) -> Markdown:
 
 
 def link(label: object, url: str) -> Markdown:
-    return Markdown(f"[{text(label)}]({quote(url, safe=':/@+%')})")
+    return Markdown(f"[{text(label)}]({quote(url, safe=':/@+%?=#')})")
 
 
 def image(label: object, path: str) -> Markdown:

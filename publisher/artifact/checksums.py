@@ -2,9 +2,11 @@
 
 import hashlib
 from collections.abc import Mapping
+from pathlib import Path
 
 import xxhash
 
+from publisher.artifact.disk import chunks_of
 from publisher.artifact.manifest import FileEntry
 
 
@@ -29,6 +31,19 @@ def entry_of(data: bytes) -> FileEntry:
     hasher = FileHasher()
     hasher.update(data)
     return hasher.entry()
+
+
+def has_content(path: Path, entry: FileEntry) -> bool:
+    """By the quick hash, which finds edits and damage. It proves nothing about a stranger's file."""
+    hasher = xxhash.xxh3_128()
+    try:
+        if path.stat().st_size != entry.size:
+            return False
+        for chunk in chunks_of(path):
+            hasher.update(chunk)
+    except OSError:
+        return False
+    return hasher.hexdigest() == entry.xxh3
 
 
 def sha256sums(files: Mapping[str, FileEntry]) -> bytes:

@@ -47,6 +47,7 @@ def decode(kind: type[R], data: bytes, name: str) -> R:
         raise VerificationError(f"{name} is larger than the limit of {MAX_DOCUMENT_SIZE // 2**20} MiB.")
     try:
         fields = json.loads(data)
+        json.dumps(fields, ensure_ascii=False).encode()  # Fails on half of a surrogate pair.
     except (ValueError, RecursionError) as error:
         raise VerificationError(f"{name} is not valid JSON: {error}") from None
     version = fields.get("format_version") if isinstance(fields, dict) else None
@@ -71,6 +72,8 @@ def parse_manifest(data: bytes) -> Manifest:
     if len(entries) > MAX_FILES:
         raise VerificationError(f"{MANIFEST} lists {len(entries)} files; the limit is {MAX_FILES}.")
     faults = [*_path_faults([path for path, _ in entries]), *_entry_faults(entries)]
+    if not manifest.components:
+        faults.append("it has no components")
     if not faults and manifest.digest != digest_of(manifest.files):
         faults.append("its digest is not that of the files it lists")
     if faults:

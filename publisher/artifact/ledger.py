@@ -29,11 +29,19 @@ class Release(Record):
         return f"{self.created:%Y-%m-%d %H:%M}"
 
 
+class Retirement(Record):
+    """`replacement` is the variant that the maintainer named in its place, if any."""
+
+    when: AwareDatetime
+    replacement: str | None = None
+
+
 class Ledger(Record):
     """`documents` are the files beside the payload, whose hashes no manifest can hold.
 
     `inputs` has a hash of each part of the build key, to tell later which of them changed.
     `portable_card` is the card with `NAMESPACE_MARK` for the namespace, from which a copy gets its own.
+    The branch of a `retired` variant holds this and a card, and `current` is the last release that it gave.
     """
 
     format_version: int = FORMAT_VERSION
@@ -43,11 +51,14 @@ class Ledger(Record):
     signer: str | None = None
     inputs: dict[str, str] = Field(default_factory=dict)
     portable_card: str = ""
+    retired: Retirement | None = None
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if self.find(self.current) is None:
             raise ValueError("the current release is not among the releases")
+        if self.release.removed and not self.retired:
+            raise ValueError("the current release is marked as removed")
         # The ledger is not signed, so it must have no say about the files that the manifest lists.
         if self.documents.keys() - {MANIFEST, CHECKSUMS, CARD, SIGNATURE}:
             raise ValueError("it lists other files than an artifact's documents")

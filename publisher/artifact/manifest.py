@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict
 from publisher.recipe.spec import CheckLevel, Precision, Sample, Sampling, Variant
 
 FORMAT_VERSION = 1
+# The fields that a manifest takes from its recipe as they are, and that no graph depends on.
+LICENSE_FIELDS = {"license", "license_name", "license_link"}
 
 
 class Record(BaseModel):
@@ -138,6 +140,8 @@ class Manifest(Record):
     name: str
     tag: str
     license: str
+    license_name: str | None = None
+    license_link: str | None = None
     digest: str
     build_key: str
     family: str | None

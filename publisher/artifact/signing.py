@@ -3,7 +3,7 @@
 import hashlib
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -11,9 +11,9 @@ from typing import Any
 
 from publisher.artifact.checksums import sha256sums
 from publisher.artifact.documents import CARD, CHECKSUMS, LEDGER, MANIFEST, SIGNATURE, parse_manifest
-from publisher.errors import PublisherError, VerificationError, require_extra
+from publisher.artifact.sigstore import GITHUB_ISSUER, identity_in, identity_token, write_trust_config
+from publisher.errors import MissingExtraError, PublisherError, VerificationError, require_extra
 
-GITHUB_ISSUER = "https://token.actions.githubusercontent.com"
 # The card and the history change without a new build, and a copy's card names its own repository.
 _UNSIGNED = (CARD, LEDGER, SIGNATURE, ".gitattributes")
 
@@ -26,10 +26,10 @@ class Signer:
 
     @cached_property
     def identity(self) -> str:
-        """Names the key, and so proves before a build that it can be used."""
+        """Names the key or the CI job, and so proves before a build that it can sign."""
         require_extra("sign", "model_signing", "OpenSSL")
         if self.key is None:
-            return "sigstore"
+            return "sigstore {} from {}".format(*identity_in(identity_token()))
         from cryptography.exceptions import UnsupportedAlgorithm
         from cryptography.hazmat.primitives import serialization
         from cryptography.hazmat.primitives.asymmetric import ec
@@ -48,6 +48,19 @@ class Signer:
         pem = public.public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
         return f"key {hashlib.sha256(pem).hexdigest()}"
 
+    def recognizer(self) -> Callable[[str | None], bool]:
+        """Tells whether a release's recorded signer is this one.
+
+        A job that only plans has no Sigstore identity, and takes any for its own.
+        """
+        try:
+            identity = self.identity
+        except PublisherError as error:
+            if self.key or isinstance(error, MissingExtraError):
+                raise
+            return lambda recorded: (recorded or "").startswith("sigstore ")
+        return lambda recorded: recorded == identity
+
     def sign(self, manifest: bytes) -> bytes:
         from model_signing import signing
 
@@ -55,7 +68,7 @@ class Signer:
         with tempfile.TemporaryDirectory() as folder:
             try:
                 if self.key is None:
-                    config.use_sigstore_signer(use_ambient_credentials=True)
+                    config.use_sigstore_signer(identity_token=identity_token())
                 else:
                     config.use_elliptic_key_signer(private_key=self.key, password=_password())
                 config.sign(folder, Path(folder, SIGNATURE))
@@ -79,7 +92,7 @@ class RequiredSigner:
     def __str__(self) -> str:
         return self.identity or f"the key {self.key}"
 
-    def check(self, documents: Mapping[str, bytes], subject: object) -> None:
+    def check(self, documents: Mapping[str, bytes], subject: object, *, offline: bool = False) -> None:
         """Holds the manifest against the signature. The caller holds the files against the manifest."""
         require_extra("sign", "model_signing", "OpenSSL")
         if SIGNATURE not in documents:
@@ -91,13 +104,22 @@ class RequiredSigner:
             Path(folder, SIGNATURE).write_bytes(documents[SIGNATURE])
             try:
                 if self.key is None:
-                    config.use_sigstore_verifier(identity=self.identity, oidc_issuer=self.issuer)
+                    keys = write_trust_config(Path(folder, "trust.json"), offline=offline or _is_offline())
+                    config.use_sigstore_verifier(
+                        identity=self.identity, oidc_issuer=self.issuer, trust_config=keys
+                    )
                 else:
                     config.use_elliptic_key_verifier(public_key=self.key)
                 config.verify(folder, Path(folder, SIGNATURE))
             except Exception as error:  # A hostile signature can fail in any of the parsers below.
                 cause = str(error).strip() or type(error).__name__
                 raise VerificationError(f"{subject} has no valid signature by {self}: {cause}") from error
+
+
+def _is_offline() -> bool:
+    from huggingface_hub import constants
+
+    return constants.is_offline_mode()
 
 
 def _password() -> bytes | None:

@@ -1,13 +1,19 @@
 """Replacing a folder all at once: it is assembled beside its place and renamed into it."""
 
+import os
+import re
 import shutil
+import stat
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from publisher.cache import locked
+from publisher.cache_entries import LITTER
 from publisher.errors import PublisherError
+
+_STAGED = re.compile(r"[0-9a-f]{32}|build|retired")
 
 
 @dataclass(frozen=True)
@@ -52,9 +58,32 @@ class Staging:
             raise
 
 
+def copy_access(original: Path, folder: Path) -> None:
+    """Give an empty folder the owner, group, mode and access lists of another. Its files inherit them."""
+    status = original.stat()
+    if hasattr(os, "chown"):
+        with suppress(PermissionError):  # Only root may give a folder away.
+            os.chown(folder, status.st_uid, -1)
+        try:
+            if folder.stat().st_gid != status.st_gid:
+                os.chown(folder, -1, status.st_gid)
+        except PermissionError:
+            raise PublisherError(
+                f"{original} belongs to a group that you are not in, and would lose it. Name another folder."
+            ) from None
+    # Some file systems have no modes, and refuse to set one.
+    with suppress(PermissionError):
+        shutil.copystat(original, folder)
+        folder.chmod(stat.S_IMODE(status.st_mode) | stat.S_IRWXU)
+        os.utime(folder)
+
+
 @contextmanager
-def staging(destination: Path, key: str) -> Iterator[Staging]:
-    """Hold the destination against other processes. A failure keeps the staged files for the next run."""
+def staging(destination: Path, key: str | None) -> Iterator[Staging]:
+    """Hold the destination against other processes.
+
+    A failure keeps the staged files for the next run with the same key. With no key, the stage starts empty.
+    """
     destination = destination.resolve()
     if destination.is_mount() or Path.cwd().is_relative_to(destination):
         raise PublisherError(
@@ -62,18 +91,26 @@ def staging(destination: Path, key: str) -> Iterator[Staging]:
             "once. Name a new folder inside it."
         )
     area, lock = (destination.with_name(f".{destination.name}.partial{end}") for end in ("", ".lock"))
-    stage = Staging(destination, area / key, area / "retired")
+    stage = Staging(destination, area / (key or "build"), area / "retired")
     with locked(lock):
+        if not is_staging_area(area):
+            raise PublisherError(f"{area} holds files that publisher did not put there. Move it away.")
         try:
-            for stale in set(area.glob("*")) - {stage.folder, stage.retired}:
+            for stale in set(area.glob("*")) - {stage.retired, stage.folder if key else None}:
                 _remove(stale)
             stage.folder.mkdir(parents=True, exist_ok=True)
+            if stage.previous.is_dir():
+                copy_access(stage.previous, stage.folder)
             yield stage
             _remove(area)
         finally:
             for empty in (stage.folder, area):
                 with suppress(OSError):
                     empty.rmdir()
+
+
+def is_staging_area(folder: Path) -> bool:
+    return all(_STAGED.fullmatch(child.name) or child.name in LITTER for child in folder.glob("*"))
 
 
 def _remove(folder: Path) -> None:

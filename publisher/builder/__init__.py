@@ -2,35 +2,48 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from publisher import sources
 from publisher.artifact.bundle import Bundle
 from publisher.artifact.card import render_card
-from publisher.artifact.folder import replacing, require_replaceable, write_artifact
 from publisher.artifact.manifest import Lineage
-from publisher.builder.store import Store, discard
-from publisher.cache import Staleness
-from publisher.errors import BuildError, PublisherError, require_extra
+from publisher.artifact.replacement import replacing, require_replaceable, write_artifact
+from publisher.build_key import require_tools
+from publisher.builder.store import Store, finish
+from publisher.cache import Staleness, cache_root
+from publisher.cache_entries import size_limit, trim
+from publisher.cache_leases import Lease, hold
+from publisher.errors import BuildError, PublisherError
 from publisher.recipe.loader import load_recipe, select_variants
 from publisher.recipe.spec import CheckLevel, Recipe
 
 if TYPE_CHECKING:
     from publisher.builder.assembly import Assembler
 
-__all__ = ["build", "build_bundles", "discard"]
+__all__ = ["build", "build_bundles", "finish"]
 
 
+@contextmanager
 def _assembler(
     recipe: Recipe, tags: Sequence[str], lineage: Lineage, check: CheckLevel, rebuild: bool
-) -> "Assembler":
-    require_extra("build", "torch", "diffusers", "transformers", "onnx", "onnx_ir", "onnxruntime")
-    if any(recipe.variants[tag].format == "openvino" for tag in tags):
-        require_extra("openvino", "openvino")
+) -> Iterator["Assembler"]:
+    """The recipe's inputs stay in the cache for as long as it is open."""
+    require_tools(recipe, tags)
+    size_limit()  # A wrong one is refused before the build.
     from publisher.builder.assembly import Assembler
 
-    return Assembler(recipe, lineage, sources.open_checkpoint(recipe, lineage), check, Staleness(rebuild))
+    with Lease() as lease:
+        with lease.collecting():
+            cache = cache_root().resolve()
+            for file in sources.local_files(recipe):
+                if file.is_relative_to(cache):
+                    hold(cache.joinpath(*file.relative_to(cache).parts[:2]))
+            checkpoint = sources.open_checkpoint(recipe, lineage)
+        yield Assembler(recipe, lineage, checkpoint, check, Staleness(rebuild))
 
 
 def build_bundles(
@@ -41,19 +54,29 @@ def build_bundles(
     check: CheckLevel = "quick",
     rebuild: bool = False,
 ) -> Iterator[tuple[str, Bundle | PublisherError]]:
-    """One variant at a time, so that each can be published and freed before the next takes disk space."""
-    assembler = _assembler(recipe, tags, lineage, check, rebuild)
-    for tag in tags:
-        try:
-            yield tag, assembler.bundle(tag, Store.in_cache())
-        except PublisherError as error:
-            yield tag, error
+    """One variant at a time, so that each can be published and freed before the next takes disk space.
+
+    A bundle's files are there until it is given to `finish`, or the iteration ends.
+    """
+    with _assembler(recipe, tags, lineage, check, rebuild) as assembler, ExitStack() as leases:
+        for tag in tags:
+            lease = leases.enter_context(Lease())
+            try:
+                with lease.collecting():
+                    built: Bundle | PublisherError = replace(
+                        assembler.bundle(tag, Store.in_cache()), lease=lease
+                    )
+            except PublisherError as error:
+                lease.end()
+                trim()
+                built = error
+            yield tag, built
 
 
 def _build_in(folder: Path, assembler: "Assembler", tag: str) -> None:
     """Weights are written once, beside the folder, which then serves as their cache."""
     recipe = assembler.recipe
-    with replacing(folder) as stage:
+    with replacing(folder, recipe.name) as stage, Lease() as lease, lease.collecting():
         # OpenVINO IR is checked against the ONNX graph that it was made from, and only the cache keeps that.
         as_openvino = recipe.variants[tag].format == "openvino"
         bundle = assembler.bundle(
@@ -73,15 +96,21 @@ def build(
     """Write each variant to `output`/TAG. Failures are raised after the other variants are built."""
     loaded = load_recipe(Path(recipe))
     folders = {tag: Path(output, tag) for tag in select_variants(loaded, variants)}
+    inputs = [Path(recipe).resolve(), *sources.local_files(loaded)]
     for folder in folders.values():
-        require_replaceable(folder)
-    assembler = _assembler(loaded, list(folders), sources.pin(loaded), check, rebuild)
+        require_replaceable(folder, loaded.name)
+        if inside := next((file for file in inputs if file.is_relative_to(folder.resolve())), None):
+            raise BuildError(
+                f"{folder} would be replaced, and the recipe reads {inside}. Name another folder with -o."
+            )
     failures = {}
-    for tag, folder in folders.items():
-        try:
-            _build_in(folder, assembler, tag)
-        except PublisherError as error:
-            failures[tag] = error
+    with _assembler(loaded, list(folders), sources.pin(loaded), check, rebuild) as assembler:
+        for tag, folder in folders.items():
+            try:
+                _build_in(folder, assembler, tag)
+            except PublisherError as error:
+                failures[tag] = error
+            trim()
     if len(folders) == len(failures) == 1:
         raise next(iter(failures.values()))
     if failures:

@@ -7,7 +7,7 @@ from pathlib import Path
 from publisher import schedulers
 from publisher.artifact.bundle import Bundle
 from publisher.artifact.checksums import digest_of, entry_of
-from publisher.artifact.manifest import Lineage, Manifest
+from publisher.artifact.manifest import LICENSE_FIELDS, Lineage, Manifest
 from publisher.build_key import build_key, tools_for
 from publisher.builder.component import make_component
 from publisher.builder.job import Job
@@ -66,7 +66,7 @@ class Assembler:
 
         small = pipeline_files(checkpoint, components)
         for name, component in components.items():
-            small[f"{name}/config.json"] = component_config(specs[name].class_name, component.config)
+            small[f"{name}/config.json"] = component_config(name, specs[name].class_name, component.config)
         files = {path: entry_of(data) for path, data in small.items()}
         contents: dict[str, Path | bytes] = dict(small)
         for name, component in components.items():
@@ -79,7 +79,7 @@ class Assembler:
         manifest = Manifest(
             name=recipe.name,
             tag=tag,
-            license=recipe.license,
+            **recipe.model_dump(include=LICENSE_FIELDS),
             digest=digest_of(files),
             build_key=build_key(recipe, tag, lineage, check),
             family=checkpoint.family,

@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection
 from typing import Any
 
-from publisher.builder.specs import public_config
+from publisher.builder.public_fields import INDEX, NETWORKS, only, public_file
 from publisher.checkpoint import Checkpoint
 from publisher.families import NETWORK_OF, ComponentName
 
@@ -15,8 +15,8 @@ def _json(document: dict[str, Any]) -> bytes:
     return json.dumps(document, indent=2, sort_keys=True).encode() + b"\n"
 
 
-def component_config(class_name: str, config: dict[str, Any]) -> bytes:
-    config = public_config(config)
+def component_config(component: ComponentName, class_name: str, config: dict[str, Any]) -> bytes:
+    config = only(NETWORKS[NETWORK_OF[component]], config)
     if "model_type" in config:
         return _json(config | {"architectures": [class_name]})
     if "force_upcast" in config:
@@ -38,16 +38,16 @@ def left_out(checkpoint: Checkpoint, components: Collection[ComponentName]) -> t
 
 def pipeline_files(checkpoint: Checkpoint, components: Collection[ComponentName]) -> dict[str, bytes]:
     """A lone VAE is no pipeline, and has no model_index.json."""
+    files = {path: public_file(path, data) for path, data in checkpoint.files.items()}
     if checkpoint.index is None:
-        return dict(checkpoint.files)
-    index = public_config(checkpoint.index) | {"_class_name": checkpoint.index["_class_name"]}
+        return files
+    index = only(INDEX, checkpoint.index)
     for name, network in NETWORK_OF.items():
         if name in components:
             index[name] = _GRAPH
         elif network in checkpoint.index:
             index[name] = _ABSENT
     index.pop("vae", None)
-    files = dict(checkpoint.files)
     if "XL" not in index["_class_name"]:
         index["requires_safety_checker"] = "safety_checker" in components
         if "safety_checker" not in components:

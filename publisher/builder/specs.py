@@ -17,10 +17,10 @@ _SMALLEST_TYPICAL_WEIGHT = 2**-11
 _BOOKKEEPING = {"architectures", "dtype", "torch_dtype", "transformers_version"}
 
 
-def public_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Without the keys that start with `_`, where local paths hide."""
+def _without_bookkeeping(config: dict[str, Any]) -> dict[str, Any]:
+    """What is left is the same for all checkpoints of one architecture, which then share a template."""
     return {
-        key: public_config(value) if isinstance(value, dict) else value
+        key: _without_bookkeeping(value) if isinstance(value, dict) else value
         for key, value in config.items()
         if not str(key).startswith("_") and key not in _BOOKKEEPING
     }
@@ -57,9 +57,7 @@ def _residual_divisor(vae: Network, component: ComponentName) -> int:
 def graph_spec(checkpoint: Checkpoint, variant: Variant, component: ComponentName) -> GraphSpec:
     """Holds nothing that the graph does not depend on, so that templates are shared widely."""
     network = checkpoint.networks[NETWORK_OF[component]]
-    # Only the UNet runs often enough to gain from int8, and a VAE in int8 falls to about 40 dB.
-    usual = "fp32" if variant.precision == "int8" and component != "unet" else variant.precision
-    precision = variant.precisions.get(component, usual)
+    precision = variant.precision_of(component)
     settings: dict[str, Any] = {}
     if component.startswith("text_encoder"):
         settings["prompt_length"] = network.config.get("max_position_embeddings", 77)
@@ -80,7 +78,7 @@ def graph_spec(checkpoint: Checkpoint, variant: Variant, component: ComponentNam
     return GraphSpec(
         component=component,
         class_name=network.class_name,
-        config=public_config(network.config),
+        config=_without_bookkeeping(network.config),
         precision=precision,
         io_precision="fp16" if variant.precision == "fp16" and not variant.fp32_io else "fp32",
         target=variant.target,

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import xxhash
-
 from publisher.artifact.bundle import Bundle
-from publisher.artifact.disk import chunks_of, is_real_file
+from publisher.artifact.checksums import has_content
+from publisher.artifact.disk import is_real_file
 from publisher.artifact.manifest import FileEntry
 from publisher.builder import memos
 from publisher.cache import cache_area, entry_lock
+from publisher.cache_entries import remove_entry, trim
+from publisher.cache_leases import hold, is_held
 from publisher.template import Frozen
 
 
@@ -25,18 +26,6 @@ class _Index(Frozen):
 class Stored:
     folder: Path
     files: dict[str, FileEntry]
-
-
-def _is_intact(path: Path, entry: FileEntry) -> bool:
-    hasher = xxhash.xxh3_128()
-    try:
-        if not is_real_file(path) or path.stat().st_size != entry.size:
-            return False
-        for chunk in chunks_of(path):
-            hasher.update(chunk)
-    except OSError:
-        return False
-    return hasher.hexdigest() == entry.xxh3
 
 
 @dataclass(frozen=True)
@@ -55,27 +44,40 @@ class Store:
     ) -> Stored:
         """The files for `key`, made by `write` in an empty folder unless they are there and whole."""
         folder = self.root / key
+        hold(folder)
         with entry_lock(folder):
             if index := None if rebuild else memos.recall("hashes", key, _Index):
                 for place in (folder, *([self.previous / component] if self.previous else [])):
-                    if all(_is_intact(place / name, entry) for name, entry in index.files.items()):
+                    files = {place / name: entry for name, entry in index.files.items()}
+                    if all(is_real_file(file) and has_content(file, files[file]) for file in files):
                         os.utime(place)
                         return Stored(place, index.files)
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir(parents=True, exist_ok=True)
-            try:
-                return Stored(folder, memos.remember("hashes", key, _Index(files=write(folder))).files)
-            except BaseException:
+            # Files that another command is reading are replaced one by one, and so are never absent.
+            if not is_held(folder, by_others=True):
                 shutil.rmtree(folder, ignore_errors=True)
-                raise
+            partial = folder.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+            try:
+                written = write(partial)
+                folder.mkdir(exist_ok=True)
+                for name in written:
+                    (partial / name).replace(folder / name)
+                return Stored(folder, memos.remember("hashes", key, _Index(files=written)).files)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
 
     def remove(self, folder: Path) -> None:
         if folder.parent == self.root:
             with entry_lock(folder):
-                shutil.rmtree(folder, ignore_errors=True)
+                if not is_held(folder, by_others=True):
+                    shutil.rmtree(folder, ignore_errors=True)
 
 
-def discard(bundle: Bundle) -> None:
-    """Free the disk space of a bundle that has been published."""
-    for folder in {content.parent for content in bundle.contents.values() if isinstance(content, Path)}:
-        Store.in_cache().remove(folder)
+def finish(bundle: Bundle, *, free_disk: bool) -> None:
+    """Let the cache drop the files of a bundle that has had its turn. `free_disk` deletes them now."""
+    bundle.lease.end()
+    folders = {content.parent for content in bundle.contents.values() if isinstance(content, Path)}
+    for folder in folders if free_disk else ():
+        remove_entry(folder)
+    trim()

@@ -6,7 +6,7 @@ import click
 
 from publisher.cli import registry_options as shared
 from publisher.cli.options import json_option
-from publisher.cli.render import echo, print_json, print_table
+from publisher.cli.render import confirmed, echo, print_json, print_table
 from publisher.errors import PublisherError
 from publisher.units import format_size
 
@@ -27,9 +27,6 @@ def command() -> None:
     """
 
 
-_yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask.")
-
-
 @command.command()
 @click.option(
     "--unused",
@@ -39,11 +36,13 @@ _yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask.")
     help="Only what has lain unused this long.",
 )
 @click.option("--pulled", is_flag=True, help="Also the artifacts that were pulled into the cache.")
-@_yes_option
+@shared.yes_option
 @shared.dry_run_option
 @json_option
 def cache(unused: float, pulled: bool, yes: bool, dry_run: bool, as_json: bool) -> None:
     """Delete cached downloads, templates and components.
+
+    Other files in the cache's folder stay, and so does what a running command uses.
 
     \b
     Examples:
@@ -66,7 +65,7 @@ def cache(unused: float, pulled: bool, yes: bool, dry_run: bool, as_json: bool) 
     show_default=True,
     help="Newest releases to keep of each variant.",
 )
-@_yes_option
+@shared.yes_option
 @shared.dry_run_option
 @json_option
 def releases(
@@ -74,7 +73,8 @@ def releases(
 ) -> None:
     """Remove old releases. One that a tag or an alias gives always stays.
 
-    On the Hub this removes the releases' tags; their files stay in the repository's history.
+    A retired variant loses all of its releases. On the Hub this removes the releases' tags; their files
+    count against the quota until they are deleted in the repository's settings, under Storage.
 
     \b
     Examples:
@@ -97,7 +97,7 @@ def _remove(removals: "list[Removal]", labels: list[str], yes: bool, dry_run: bo
         ]
         print_table(("FROM", "FREES", "WHAT GOES"), rows, err=as_json)
     if removals and not dry_run:
-        if not (yes or _confirmed()):
+        if not (yes or confirmed("Remove these?")):
             raise PublisherError("Nothing was removed. Answer yes, or give --yes.")
         for removal in removals:
             removal.carry_out()
@@ -108,10 +108,3 @@ def _remove(removals: "list[Removal]", labels: list[str], yes: bool, dry_run: bo
         echo("There is nothing to remove.")
     elif not dry_run:
         echo(f"Removed; {format_size(sum(removal.size for removal in removals))} freed.")
-
-
-def _confirmed() -> bool:
-    try:
-        return click.confirm("Remove these?", err=True)
-    except click.Abort:
-        return False

@@ -25,8 +25,8 @@ def command(old: str, new: str | None, source: str | None, as_json: bool) -> Non
       publisher diff sd15-onnx:fp32-cpu --from registry
     """
     from publisher.registry.comparison import compare_manifests
-    from publisher.registry.releases import release_before
     from publisher.registry.repository import find
+    from publisher.registry.rollback import release_before
     from publisher.registry.subjects import Subject, manifest_of, open_subject
 
     before: Subject

@@ -13,6 +13,7 @@ from publisher import events
 from publisher.cli.options import json_option
 from publisher.cli.registry_options import from_option
 from publisher.cli.render import echo, print_json, print_table
+from publisher.errors import PublisherError
 from publisher.recipe.vocabulary import parse_size, scheduler_name, sigmas_name, spacing_name
 from publisher.schedulers import SCHEDULERS, SIGMAS, SPACINGS
 
@@ -83,7 +84,8 @@ def _print_profile(profile: "Profile") -> None:
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
     callback=_png,
     metavar="OUT.png",
-    help="Where to save it. A batch is saved as OUT-1.png, OUT-2.png and so on.",
+    help="Where to save it. A batch is saved as OUT-1.png, OUT-2.png and so on. "
+    "Only a picture that `generate` made is replaced.",
 )
 @click.option(
     "--size", type=parse_size, metavar="WxH", help="Multiples of 8. Default: the image's or the model's."
@@ -177,10 +179,19 @@ def command(model: str, output: Path, profiled: bool, as_json: bool, **options: 
     from publisher import generator
 
     generator.require_generate_extra()
-    from publisher.runtime.pictures import read_mask, read_picture, save_png
+    from publisher.runtime.pictures import is_generated, read_mask, read_picture, save_png
 
     image = options["image"] and read_picture(options["image"])
     mask = options["mask"] and read_mask(options["mask"])
+    numbers = range(1, options["batch"] + 1)
+    paths = (
+        [output.with_stem(f"{output.stem}-{number}") for number in numbers] if len(numbers) > 1 else [output]
+    )
+    for path in filter(Path.exists, paths):
+        if any(options[name] and path.samefile(options[name]) for name in ("image", "mask")):
+            raise PublisherError(f"{path} is an input of this command. Name another file with -o.")
+        if not is_generated(path):
+            raise PublisherError(f"{path} exists, and `generate` did not make it. Name another file with -o.")
     output.parent.mkdir(parents=True, exist_ok=True)
     if not os.access(output.parent, os.W_OK):
         raise click.UsageError(f"Cannot write to the folder {output.parent}.")
@@ -217,8 +228,7 @@ def command(model: str, output: Path, profiled: bool, as_json: bool, **options: 
         profile=profile,
     )
     saved = []
-    for number, picture in enumerate(pictures, 1):
-        path = output.with_stem(f"{output.stem}-{number}") if len(pictures) > 1 else output
+    for path, picture in zip(paths, pictures, strict=True):
         save_png(picture.image, path, picture.record)
         saved.append({"path": path, "flagged": picture.flagged, **picture.record})
         if picture.flagged:

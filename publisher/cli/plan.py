@@ -1,5 +1,7 @@
 """publisher plan"""
 
+from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,8 +11,11 @@ from publisher.cli import registry_options as shared
 from publisher.cli.options import check_option, json_option, variant_option
 from publisher.cli.render import echo, print_json, print_table
 from publisher.errors import PublisherError
+from publisher.units import format_size
 
 if TYPE_CHECKING:
+    from publisher.planner import Decision
+    from publisher.planner.totals import Totals
     from publisher.planner.workflow import Grouping
 
 
@@ -37,9 +42,11 @@ def command(
     markdown: bool,
     **settings: Any,
 ) -> None:
-    """Say which variants a publish would build, and why.
+    """Say which variants a publish would build, why, and at what cost.
 
-    Downloads no weights and changes nothing. With no recipe, plans those that registry.yaml lists.
+    Estimates the bytes to download, upload and store, and the memory and disk of each build. Names the
+    variants that a recipe no longer has. Downloads no weights and changes nothing. With no recipe, plans
+    those that registry.yaml lists.
 
     \b
     Examples:
@@ -48,19 +55,41 @@ def command(
       publisher plan --matrix variant
     """
     from publisher.planner import load_job, plan, workflow
+    from publisher.planner.totals import totals_of
 
     if sum(map(bool, (as_json, matrix, markdown))) > 1:
         raise click.UsageError("Give one of --json, --matrix and --markdown.")
     job = load_job(recipes, to, variants)
     decisions = plan(job, **settings)
+    totals = totals_of(decisions, settings["check"])
     if as_json:
-        print_json([decision.as_json() for decision in decisions])
+        print_json(_entries(decisions, totals))
     elif markdown:
-        echo(workflow.summary(decisions, job.registry.location))
+        echo(workflow.summary(decisions, totals, job.registry.location))
     else:
-        rows = [(f"{one.model.repository}:{one.tag}", one.action, one.reason) for one in decisions]
-        print_table(("VARIANT", "ACTION", "WHY"), rows, err=bool(matrix))
+        headers = ("VARIANT", "ACTION", "UPLOAD", "MEMORY", "DISK", "WHY")
+        print_table(headers, _rows(decisions, totals), err=bool(matrix))
+    for sentence in () if markdown else totals.sentences():
+        echo(sentence, err=bool(matrix or as_json))
     if matrix:
         echo(workflow.outputs(decisions, matrix))
     elif failed := sum(decision.action == "fail" for decision in decisions):
         raise PublisherError(f"{failed} of {len(decisions)} variants cannot be published.")
+
+
+def _entries(decisions: "list[Decision]", totals: "Totals") -> list[dict[str, object]]:
+    entries = []
+    for decision in [*decisions, *totals.dropped]:
+        name = decision.model.recipe.name
+        cost = totals.costs.get((name, decision.tag))
+        entries.append(
+            decision.as_json() | {"cost": cost and asdict(cost), "model_stored": totals.stored[name]}
+        )
+    return entries
+
+
+def _rows(decisions: "list[Decision]", totals: "Totals") -> Iterator[list[str]]:
+    for one in [*decisions, *totals.dropped]:
+        cost = totals.costs.get((one.model.recipe.name, one.tag))
+        sizes = map(format_size, (cost.upload, cost.memory, cost.disk)) if cost else [""] * 3
+        yield [f"{one.model.repository}:{one.tag}", one.action, *sizes, one.reason]

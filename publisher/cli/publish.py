@@ -7,7 +7,7 @@ import click
 
 from publisher.cli import registry_options as shared
 from publisher.cli.options import check_option, json_option, variant_option
-from publisher.cli.render import print_json, print_table
+from publisher.cli.render import echo, print_json, print_table
 
 if TYPE_CHECKING:
     from publisher.releaser import Outcome
@@ -61,3 +61,6 @@ def _show(outcomes: "list[Outcome]", as_json: bool) -> None:
         for one in outcomes
     ]
     print_table(("VARIANT", "STATUS", "RELEASE", "WHY"), rows)
+    for one in (one for one in outcomes if one.files):
+        echo(f"\n{one.model}:{one.variant} would send those of these files that the registry lacks:")
+        echo("\n".join(f"  {file}" for file in one.files))

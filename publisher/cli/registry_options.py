@@ -33,6 +33,9 @@ from_option = click.option(
 # dry_run: bool
 dry_run_option = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
 
+# yes: bool
+yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+
 # rebuild: bool
 rebuild_option = click.option(
     "--rebuild", is_flag=True, help="Build what is up to date too, and report files that come out otherwise."
@@ -86,7 +89,8 @@ def required_signer_options(command: Command) -> Command:
     def wrapper(
         signed_by_key: Path | None, signed_by: str | None, issuer: str | None, **arguments: Any
     ) -> None:
-        from publisher.artifact.signing import GITHUB_ISSUER, RequiredSigner
+        from publisher.artifact.signing import RequiredSigner
+        from publisher.artifact.sigstore import GITHUB_ISSUER
 
         # An empty identity, as from an unset variable, is an error and not "no signer".
         required = any(option is not None for option in (signed_by_key, signed_by, issuer))

@@ -22,6 +22,13 @@ def print_error(message: str) -> None:
     click.echo(f"{click.style('error:', fg='red', bold=True)} {printable(message)}", err=True)
 
 
+def confirmed(question: str) -> bool:
+    try:
+        return click.confirm(question, err=True)
+    except click.Abort:
+        return False
+
+
 def print_json(value: object) -> None:
     """Print JSON values; a path or the like becomes its text."""
     click.echo(json.dumps(value, indent=2, default=str))

@@ -39,7 +39,7 @@ def command(subject: str, source: str | None, card: bool, as_json: bool) -> None
     elif isinstance(opened, Path):
         print_json({"manifest": manifest.model_dump(mode="json")}) if as_json else _show(manifest, {})
     else:
-        head = opened.repository.variant(opened.tag)
+        head = opened.repository.variant(opened.tag, pinned=True)
         aliases = aliases_of(head) if head.ledger.current == opened.ledger.current else []
         if as_json:
             whole = {"history": history_of(head), "manifest": manifest.model_dump(mode="json")}

@@ -24,7 +24,8 @@ def _optimize(tracer: Tracer) -> None:
     graph = tracer.graph
     fuse_silu_into_group_norm(graph)
     fuse_residual_sums(graph, tracer.target, tracer.fused)
-    if tracer.target.merges_projections:
+    # Without fused operators the gain is small, and the weights file can be that of the standard targets.
+    if tracer.target.merges_projections and tracer.fused:
         merge_projections(graph)
     quantize(graph, tracer.spec.quantized)
     expand(graph, keep={*tracer.fused, *(["LayerNormalization"] if tracer.opset >= 17 else [])})

@@ -26,7 +26,9 @@ class Tracer(Emitter):
         self.spec = spec
         self.target = TARGETS[spec.target]
         self.fused = self.target.fused_at(spec.opset)
-        self.image_order = CHANNELS_LAST if "NhwcConv" in self.fused else CHANNELS_FIRST
+        # The safety checker has one convolution, which is not worth a weights file for each layout.
+        is_channels_last = "NhwcConv" in self.fused and spec.component != "safety_checker"
+        self.image_order = CHANNELS_LAST if is_channels_last else CHANNELS_FIRST
         self.safeguards: set[str] = set()
         self.weights = {
             parameter: Weight.stored(name, parameter.shape)

@@ -8,7 +8,7 @@ import xxhash
 
 from publisher.artifact.checksums import entry_of
 from publisher.artifact.documents import CARD, MANIFEST, encode
-from publisher.artifact.manifest import FileEntry, Manifest
+from publisher.artifact.manifest import LICENSE_FIELDS, FileEntry, Manifest
 from publisher.cache import cache_area, cache_root, key_of
 from publisher.planner.job import Model
 
@@ -37,11 +37,15 @@ def is_own_card(model: Model, manifest: Manifest, published: FileEntry | None) -
     return entry_of(own_card(model, manifest).encode()) == published
 
 
+def has_own_license(model: Model, manifest: Manifest) -> bool:
+    return manifest.model_dump(include=LICENSE_FIELDS) == model.recipe.model_dump(include=LICENSE_FIELDS)
+
+
 def description_of(model: Model, manifest: Manifest) -> tuple[Manifest, dict[str, bytes]]:
     """The documents that a change of the recipe's card or licence alters."""
     documents = {}
-    if manifest.license != model.recipe.license:
-        manifest = manifest.model_copy(update={"license": model.recipe.license})
+    if not has_own_license(model, manifest):
+        manifest = manifest.model_copy(update=model.recipe.model_dump(include=LICENSE_FIELDS))
         documents[MANIFEST] = encode(manifest)
     return manifest, documents | {CARD: own_card(model, manifest).encode()}
 

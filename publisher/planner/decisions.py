@@ -1,5 +1,6 @@
 """For each variant: build it, touch it up or leave it, and the reason."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -9,22 +10,25 @@ from publisher.artifact.manifest import Lineage, Manifest
 from publisher.artifact.signing import Signer
 from publisher.cache import key_of
 from publisher.errors import PublisherError, RegistryError, VerificationError
-from publisher.planner.cards import is_own_card
+from publisher.planner.cards import has_own_license, is_own_card
 from publisher.planner.job import Job, Model
 from publisher.recipe.spec import CheckLevel
-from publisher.registry.branch import require_own_branch
+from publisher.registry.branch import require_free_name, require_own_branch
 from publisher.registry.comparison import changes_between
 from publisher.registry.reference import release_tag
 from publisher.registry.repository import Snapshot
 
-Action = Literal["build", "card", "tag", "skip", "fail"]
+Action = Literal["build", "card", "tag", "skip", "fail", "dropped"]
 
 _LEVELS: tuple[CheckLevel, ...] = get_args(CheckLevel)
 
 
 @dataclass(frozen=True)
 class Decision:
-    """`card` replaces the card alone; `tag` ends an interrupted release. `head` is what is published."""
+    """`card` replaces the card alone; `tag` ends an interrupted release. `head` is what is published.
+
+    A `dropped` variant is offered and is no longer in its recipe. `plan` names it, and nothing acts on it.
+    """
 
     model: Model
     tag: str
@@ -55,7 +59,7 @@ def plan(
     unsigned: bool = False,
 ) -> list[Decision]:
     """A model that cannot be pinned fails alone. `unsigned` lets an unsigned build follow a signed one."""
-    identity = signer.identity if signer else None
+    is_signer = signer.recognizer() if signer else None
     job.registry.each(lambda model: model.repository.refs, job.models)
     lineages = {model.recipe.name: _pin(model) for model in job.models}
 
@@ -64,16 +68,22 @@ def plan(
         lineage, head = lineages[model.recipe.name], None
         try:
             head = model.repository.head(tag)
+            if head and head.ledger.retired and tag not in model.named:
+                again = f"remove it from the recipe, or offer it again with `publish --variant {tag}`"
+                return Decision(model, tag, "skip", f"retired: {again}")
             if isinstance(lineage, Exception):
                 return Decision(model, tag, "fail", str(lineage), head=head)
+            require_free_name(model.repository, tag, model.aliases)
             if head is None:
                 require_own_branch(model.repository, tag)
                 return Decision(model, tag, "build", "not published yet", lineage)
+            # Without the tools, their versions would seem to have changed.
+            build_key.require_tools(model.recipe, [tag])
             same_inputs = _has_same_inputs(model, head, lineage)
-            action, reason = _compare(model, head, lineage, same_inputs, check, identity)
+            action, reason = _compare(model, head, lineage, same_inputs, check, is_signer)
             if rebuild and action != "build":
                 action, reason = "build", "--rebuild"
-            if action == "build" and head.ledger.signer and not (identity or unsigned):
+            if action == "build" and head.ledger.signer and not (signer or unsigned):
                 raise RegistryError(
                     f"{head} is signed, and an unsigned build would break the pulls that require its signer. "
                     "Give --sign-key or --sigstore, or --unsigned if that is meant."
@@ -109,8 +119,15 @@ def _has_same_inputs(model: Model, head: Snapshot, lineage: Lineage) -> bool:
 
 
 def _compare(
-    model: Model, head: Snapshot, lineage: Lineage, same_inputs: bool, check: CheckLevel, identity: str | None
+    model: Model,
+    head: Snapshot,
+    lineage: Lineage,
+    same_inputs: bool,
+    check: CheckLevel,
+    is_signer: Callable[[str | None], bool] | None,
 ) -> tuple[Action, str]:
+    if head.ledger.retired:
+        return "build", "retired, and named to be offered again"
     try:
         manifest = head.manifest
     except VerificationError:
@@ -128,9 +145,9 @@ def _compare(
                 return "skip", f"r{held.number} was rolled back to r{ledger.current}; `{undo}` restores it"
         return "build", _what_changed(model, head, lineage, check)
     # Only a build is signed: signing what the registry serves would vouch for whoever can write to it.
-    if identity and identity != ledger.signer:
+    if is_signer and not is_signer(ledger.signer):
         return "build", "signed by another signer" if ledger.signer else "not signed yet"
-    if manifest.license != model.recipe.license:
+    if not has_own_license(model, manifest):
         return (
             "build" if ledger.signer else "card"
         ), "the licence changed"  # A signature covers the licence.

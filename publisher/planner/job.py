@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from publisher.errors import RecipeError
-from publisher.recipe.catalog import CATALOG_FILE, Catalog, load_catalog
+from publisher.recipe.catalog import CATALOG_FILE, Catalog, is_catalog, load_catalog
 from publisher.recipe.loader import load_recipes, select_variants
 from publisher.recipe.names import choices_hint
 from publisher.recipe.spec import Recipe
@@ -20,7 +20,10 @@ Recipes = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 @dataclass(frozen=True)
 class Model:
-    """`aliases` is None for a recipe that no catalogue lists, which leaves the published ones alone."""
+    """`aliases` is None for a recipe that no catalogue lists, which leaves the published ones alone.
+
+    `named` are the `tags` that were asked for by their whole names.
+    """
 
     file: Path
     recipe: Recipe
@@ -28,6 +31,7 @@ class Model:
     aliases: dict[str, str] | None
     repository: Repository
     public: bool
+    named: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -42,9 +46,9 @@ def load_job(
     variants: str | Sequence[str] = (),
     public: bool = False,
 ) -> Job:
-    """With no recipe, or with a registry.yaml as the only one, all that the catalogue lists."""
+    """With no recipe, or with a catalogue as the only one, all that the catalogue lists."""
     named = [Path(recipes)] if isinstance(recipes, str | os.PathLike) else [Path(path) for path in recipes]
-    if len(named) == 1 and named[0].name == CATALOG_FILE:
+    if len(named) == 1 and is_catalog(named[0]):
         catalog: Catalog | None = load_catalog(named.pop())
     else:
         catalog = load_catalog() if Path(CATALOG_FILE).is_file() else None
@@ -68,13 +72,17 @@ def load_job(
             or not catalog.destination.startswith(HUB)
         )
     )
-    selections = _select(loaded, [variants] if isinstance(variants, str) else variants)
+    wanted = [variants] if isinstance(variants, str) else variants
+    selections = _select(loaded, wanted)
     models = []
     for file, recipe, tags in zip(files, loaded, selections, strict=True):
         aliases = catalog.aliases_of(recipe) if catalog and file.resolve() in listed else None
         is_public = public or (public_if_listed and aliases is not None)
         if tags:
-            models.append(Model(file, recipe, tags, aliases, Repository(registry, recipe.name), is_public))
+            exact = frozenset(tag for tag in tags if tag.lower() in map(str.lower, wanted))
+            models.append(
+                Model(file, recipe, tags, aliases, Repository(registry, recipe.name), is_public, exact)
+            )
     return Job(registry, models)
 
 

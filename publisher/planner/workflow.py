@@ -12,6 +12,7 @@ from publisher import events
 from publisher.errors import PublisherError
 from publisher.planner.decisions import Decision
 from publisher.planner.job import Model
+from publisher.planner.totals import Totals
 from publisher.registry.overview import update_overview
 from publisher.units import format_size
 
@@ -58,7 +59,7 @@ def _matrix(jobs: list[tuple[Model, str]]) -> list[dict[str, str]]:
     ]
 
 
-def summary(decisions: Sequence[Decision], location: str) -> str:
+def summary(decisions: Sequence[Decision], totals: Totals, location: str) -> str:
     behind = sum(decision.action != "skip" for decision in decisions)
     lines = [
         f"## {_text(location)}: {len(decisions) - behind} of {len(decisions)} variants up to date",
@@ -66,17 +67,19 @@ def summary(decisions: Sequence[Decision], location: str) -> str:
         "| Variant | Release | Released (UTC) | Size | Digest | State |",
         "|---|---|---|---|---|---|",
     ]
-    for decision in sorted(decisions, key=lambda decision: decision.action == "skip"):
+    for decision in sorted([*decisions, *totals.dropped], key=lambda decision: decision.action == "skip"):
         release = decision.head and decision.head.ledger.release
         facts = (
             (f"r{release.number}", release.when, format_size(release.size), f"`{release.short_digest}`")
             if release
             else ("",) * 4
         )
-        mark = {"skip": "", "fail": "**failed:** "}.get(decision.action, "**behind:** ")
+        mark = {"skip": "", "fail": "**failed:** ", "dropped": "**dropped:** "}.get(
+            decision.action, "**behind:** "
+        )
         cells = (f"`{decision.model.recipe.name}:{decision.tag}`", *facts, mark + _text(decision.reason))
         lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+    return "\n".join([*lines, "", *totals.sentences()])
 
 
 def _text(text: str) -> str:

@@ -9,13 +9,14 @@ from publisher import events
 from publisher.artifact.documents import LEDGER, decode
 from publisher.artifact.folder import select_components
 from publisher.artifact.ledger import Ledger
-from publisher.artifact.manifest import Manifest
 from publisher.artifact.signing import RequiredSigner
+from publisher.artifact.summary import Summary
 from publisher.artifact.verification import refuse
 from publisher.cache import cache_root, key_of
-from publisher.errors import PublisherError, RecipeError
+from publisher.errors import PublisherError, RecipeError, VerificationError
 from publisher.puller import choice, copies
 from publisher.puller.delivery import Edition, deliver
+from publisher.registry.interface import LostFileError
 from publisher.registry.reference import Destination, Reference, release_tag
 from publisher.registry.repository import Repository, locate, require_name
 from publisher.registry.transfer import compare_tree, stream_of
@@ -74,12 +75,24 @@ def fulfil(request: Request, dry_run: bool = False) -> Pulled:
     if request.auto and (reference.tag or reference.digest):
         raise RecipeError(f"--auto picks the variant, so name the model alone: {repository}.")
     offline = request.offline or repository.registry.offline
+    try:
+        return _fulfil(repository, reference, request, offline, dry_run)
+    except (LostFileError, VerificationError, FileNotFoundError):
+        # Cleaning may have taken the release away meanwhile. A second look then says so.
+        if offline or repository.refs == repository.refresh():
+            raise
+    return _fulfil(repository, reference, request, offline, dry_run)
+
+
+def _fulfil(
+    repository: Repository, reference: Reference, request: Request, offline: bool, dry_run: bool
+) -> Pulled:
     edition, home = (_from_copy if offline else _from_registry)(repository, reference, request)
     manifest = edition.manifest
     components = select_components(manifest, request.components)
     if request.signer:
         require_name(manifest, repository.model, edition.tag)
-        request.signer.check(edition.documents, edition.name)
+        request.signer.check(edition.documents, edition.name, offline=offline)
     if request.runnable and (why := choice.obstacle_to(manifest)):
         raise PublisherError(f"{edition.name} cannot run on this machine. {why}")
 
@@ -96,16 +109,15 @@ def fulfil(request: Request, dry_run: bool = False) -> Pulled:
     return Pulled(folder, pinned, edition.tag, ledger.current, manifest.digest, components, fetched, offline)
 
 
-def _choose(repository: Repository, manifests: dict[str, Manifest]) -> str:
-    tag, why = choice.best(manifests, repository)
+def _choose(repository: Repository, summaries: dict[str, Summary]) -> str:
+    tag, why = choice.best(summaries, repository)
     events.notice(f"Chose {tag}: {why}")
     return tag
 
 
 def _from_registry(repository: Repository, reference: Reference, request: Request) -> tuple[Edition, Path]:
     if request.auto:
-        heads = {head.tag: head for head in repository.require_variants()}
-        snapshot = heads[_choose(repository, {tag: head.manifest for tag, head in heads.items()})]
+        snapshot = repository.variant(_choose(repository, repository.require_offered()))
     else:
         snapshot = repository.resolve(reference)
     refuse(snapshot, compare_tree(snapshot))
@@ -126,7 +138,7 @@ def _from_copy(repository: Repository, reference: Reference, request: Request) -
     copy = found[0]
     if request.auto:
         newest = {one.tag: one for one in reversed(found)}
-        copy = newest[_choose(repository, {tag: one.manifest for tag, one in newest.items()})]
+        copy = newest[_choose(repository, {tag: Summary.of(one.manifest) for tag, one in newest.items()})]
     name = f"{repository}:{release_tag(copy.tag, copy.release)}"
     events.notice(
         f"Offline: using {name} as pulled on {copy.pulled:%Y-%m-%d}. The registry may have moved on."

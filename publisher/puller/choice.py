@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 
 from publisher.artifact.manifest import Manifest
+from publisher.artifact.summary import Summary
 from publisher.errors import PublisherError
 from publisher.runtime.sessions import CPU_PROVIDER, import_onnxruntime, obstacle
 from publisher.targets import TARGETS
@@ -14,16 +15,16 @@ _CPU_PRECISIONS = ("fp32", "fp16", "int8")
 _DEVICE_PRECISIONS = ("fp16", "fp32", "int8")
 
 
-def obstacle_to(manifest: Manifest) -> str | None:
+def obstacle_to(summary: Manifest | Summary) -> str | None:
     """Why the variant cannot run here, with what to install; None if it can."""
-    if manifest.variant.format == "openvino":
+    if summary.variant.format == "openvino":
         return None if find_spec("openvino") else "It is OpenVINO IR: pip install openvino"
-    target = TARGETS.get(manifest.variant.target)
+    target = TARGETS.get(summary.variant.target)
     if target is None:
-        return f"This publisher does not know its target, {manifest.variant.target!r}: upgrade publisher."
+        return f"This publisher does not know its target, {summary.variant.target!r}: upgrade publisher."
     if why := obstacle(target):
         return why
-    installed, needed = import_onnxruntime().__version__, manifest.minimum_onnxruntime
+    installed, needed = import_onnxruntime().__version__, summary.minimum_onnxruntime
     if needed and _version(installed) < _version(needed):
         return (
             f"It needs onnxruntime {needed}, and this is {installed}: pip install --upgrade {target.package}"
@@ -35,29 +36,29 @@ def _version(text: str) -> list[int]:
     return [int(part) for part in re.findall(r"[0-9]{1,9}", text)[:3]]
 
 
-def best(manifests: Mapping[str, Manifest], subject: object) -> tuple[str, str]:
+def best(summaries: Mapping[str, Summary], subject: object) -> tuple[str, str]:
     """The tag, and why it was chosen."""
-    obstacles = {tag: obstacle_to(manifest) for tag, manifest in manifests.items()}
+    obstacles = {tag: obstacle_to(summary) for tag, summary in summaries.items()}
     runnable = sorted(
-        (tag for tag in manifests if not obstacles[tag]), key=lambda tag: (_rank(manifests[tag]), tag)
+        (tag for tag in summaries if not obstacles[tag]), key=lambda tag: (_rank(summaries[tag]), tag)
     )
     if not runnable:
         lines = "".join(f"\n  {tag}: {why}" for tag, why in obstacles.items())
         raise PublisherError(f"No variant of {subject} can run on this machine:{lines}")
     tag, *others = runnable
-    variant = manifests[tag].variant
+    variant = summaries[tag].variant
     runner = "OpenVINO" if variant.format == "openvino" else TARGETS[variant.target].provider
     why = f"{runner} works here"
     if others:
         why += f", and {variant.precision} for {variant.target} suits it better than {', '.join(others)}"
-    if unable := [name for name in manifests if obstacles[name]]:
+    if unable := [name for name in summaries if obstacles[name]]:
         why += f"; {', '.join(unable)} cannot run here"
     return tag, f"{why}."
 
 
-def _rank(manifest: Manifest) -> tuple[int, ...]:
+def _rank(summary: Summary) -> tuple[int, ...]:
     """ONNX before IR, a device before the CPU, any size before a fixed one, then the fitting precision."""
-    variant = manifest.variant
+    variant = summary.variant
     if variant.format == "openvino":
         return (1, variant.size is not None, _DEVICE_PRECISIONS.index(variant.precision))
     on_cpu = TARGETS[variant.target].provider == CPU_PROVIDER

@@ -1,5 +1,6 @@
 """Bringing a folder to exactly one release, fetching only what it lacks."""
 
+import os
 import shutil
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
@@ -22,14 +23,14 @@ from publisher.artifact.folder import (
     held_components,
     read_document,
     read_manifest,
-    require_replaceable,
 )
 from publisher.artifact.ledger import Ledger
 from publisher.artifact.manifest import FileEntry, Manifest
+from publisher.artifact.replacement import hand_over, require_replaceable
 from publisher.artifact.staging import staging
 from publisher.artifact.verification import Difference, compare_files, refuse, unsafe_graphs
 from publisher.cache import key_of
-from publisher.errors import VerificationError
+from publisher.errors import PublisherError, VerificationError
 from publisher.puller import copies
 from publisher.registry.transfer import Stream, fetch
 
@@ -75,17 +76,26 @@ def deliver(
 ) -> tuple[tuple[str, ...], int]:
     """The components that the folder then holds, and the bytes that it lacked."""
     manifest = edition.manifest
-    if dry_run:
+    # A read-only folder can be verified, and needs no lock for that.
+    is_read_only = folder.is_dir() and not os.access(folder.parent, os.W_OK)
+    if dry_run or is_read_only:
         wanted = _with_held(folder, manifest, wanted)
         files = files_for(manifest, wanted)
-        before_download()
-        return wanted, sum(files[path].size for path in files.keys() - _intact(folder, files, edition.name))
+        lacked = sum(files[path].size for path in files.keys() - _intact(folder, files, edition.name))
+        if dry_run:
+            before_download()
+        elif lacked or not _is_finished(folder, manifest, files, _documents(edition, wanted)):
+            raise PublisherError(
+                f"{folder} does not hold {edition.name} as it is published, and {folder.parent} is "
+                "read-only. Name a folder that can be written with -o."
+            )
+        else:
+            refuse(edition.name, unsafe_graphs({path: folder / path for path in files}, manifest))
+        return wanted, lacked
 
     with staging(folder, key_of(manifest.digest, wanted, sorted(edition.documents))) as stage:
         wanted = _with_held(folder, manifest, wanted)
-        files, documents = files_for(manifest, wanted), dict(edition.documents)
-        if len(wanted) < len(manifest.components):
-            documents[PARTIAL] = "".join(f"{name}\n" for name in wanted).encode()
+        files, documents = files_for(manifest, wanted), _documents(edition, wanted)
         intact = _intact(stage.previous, files, edition.name)
         lacking = {path: entry for path, entry in files.items() if path not in intact}
         if lacking:
@@ -98,16 +108,22 @@ def deliver(
         if lacking or not _is_finished(folder, manifest, files, documents):
             for name, data in documents.items():
                 stage.place(name).write_bytes(data)
-            require_replaceable(folder)  # Again: a download takes long enough for files to appear.
             for path in files_in(stage.folder) - lacking.keys() - documents.keys():
                 (stage.folder / path).unlink()  # An earlier run's, and not verified by this one.
-            stage.hand_over(keep=intact)
+            hand_over(stage, manifest.name, intact)
     return wanted, sum(entry.size for entry in lacking.values())
+
+
+def _documents(edition: Edition, held: tuple[str, ...]) -> dict[str, bytes]:
+    is_partial = len(held) < len(edition.manifest.components)
+    return edition.documents | (
+        {PARTIAL: "".join(f"{name}\n" for name in held).encode()} if is_partial else {}
+    )
 
 
 def _with_held(folder: Path, manifest: Manifest, wanted: tuple[str, ...]) -> tuple[str, ...]:
     """Pulling one more component adds to the folder. Refuses a folder that holds the user's own files."""
-    previous = require_replaceable(folder)
+    previous = require_replaceable(folder, manifest.name)
     same_variant = previous and (previous.name, previous.tag) == (manifest.name, manifest.tag)
     held = held_components(folder, previous) if previous and same_variant else ()
     return tuple(name for name in manifest.components if name in wanted or name in held)

@@ -95,6 +95,14 @@ class Catalog:
                 yield place, f"{recipe.name} has no variant {tag}. {choices_hint(tag, recipe.variants)}"
 
 
+def is_catalog(path: Path) -> bool:
+    """Whether a file that was given in place of a recipe is a catalogue, such as registry-full.yaml."""
+    if path.name == CATALOG_FILE:
+        return True
+    data = read_document(path).data if path.match("registry-*.yaml") and path.is_file() else None
+    return isinstance(data, dict) and "source" not in data
+
+
 def load_catalog(path: str | PathLike[str] = CATALOG_FILE) -> Catalog:
     """Reads the catalogue alone; `Catalog.load_recipes` reads what it lists."""
     document = read_document(Path(path))

@@ -107,6 +107,13 @@ def _sha256(given: str) -> str:
     return digest
 
 
+def _license_name(given: str) -> str:
+    name = "-".join(given.lower().split())
+    if not re.fullmatch(r"[a-z0-9.-]{1,96}", name):
+        raise ValueError("must be up to 96 letters, digits, dots and dashes, as the Hub demands.")
+    return name
+
+
 def _token(given: str) -> str:
     if problem := names.token_problem(given):
         raise ValueError(f"not a usable token: {problem}.")
@@ -200,6 +207,7 @@ Scheduler = Annotated[str, *_read_by(vocabulary.scheduler_name, {"enum": _SCHEDU
 Spacing = Annotated[str, *_read_by(vocabulary.spacing_name, {"enum": list(SPACINGS)})]
 Sigmas = Annotated[str, *_read_by(vocabulary.sigmas_name, {"enum": list(SIGMAS)})]
 License = Annotated[str, *one_of(vocabulary.LICENSES)]
+LicenseName = Annotated[Word, AfterValidator(_license_name)]
 FamilyName = Annotated[str, *one_of(FAMILIES, {"sdxl": "sdxl-base", "sd15-inpainting": "sd15-inpaint"})]
 Precision = Annotated[str, *one_of(("fp32", "fp16", "int8"), vocabulary.PRECISION_SPELLINGS)]
 Component = Annotated[str, *one_of(_COMPONENTS)]

@@ -1,6 +1,7 @@
 """From a recipe file to a resolved recipe."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from os import PathLike
 from pathlib import Path
@@ -39,6 +40,15 @@ def load_recipes(paths: Iterable[str | PathLike[str]]) -> list[Recipe]:
     if failures:
         raise RecipeError("\n".join(failures))
     return recipes
+
+
+def recipes_in(folder: Path) -> dict[Path, Recipe]:
+    """The valid recipes among the YAML files that lie directly in the folder."""
+    found = {}
+    for file in sorted([*folder.glob("*.yaml"), *folder.glob("*.yml")]):
+        with suppress(RecipeError, OSError):
+            found[file] = load_recipe(file)
+    return found
 
 
 def select_variants(recipe: Recipe, tags: Iterable[str]) -> list[str]:

@@ -126,6 +126,10 @@ class WrittenRecipe(Written):
     """The model's name, and its repository's."""
     license: fields.License
     """The Hub's id for the licence of the weights."""
+    license_name: fields.LicenseName | None = None
+    """With `license: other`, a short name for that licence, such as fair-ai-public-1.0-sd."""
+    license_link: fields.Url | None = None
+    """With `license: other`, the page that has its text."""
     source: Source
     """A diffusers folder or repository, a single checkpoint file, or an ONNX pipeline."""
     unet: Location | None = None
@@ -181,6 +185,9 @@ class WrittenRecipe(Written):
             yield from ((("variants", tag), text) for text in written.belied(tag))
             if tag.lower() == DEFAULT_ALIAS:
                 yield ("variants", tag), "this name is kept for the alias. Name the variant for what it is."
+        for name in ("license_name", "license_link"):
+            if getattr(self, name) and self.license != "other":
+                yield (name,), "is for a licence that the Hub has no id for. Set `license: other`."
         if not self.safety_checker and "safety_checker" in (self.components or ()):
             yield ("safety_checker",), "is false, yet `components` lists it."
         if self.scheduler:

@@ -92,6 +92,11 @@ class Variant(Resolved):
     fp32_io: bool = False
     keep_fp32: tuple[str, ...] = ()
 
+    def precision_of(self, component: ComponentName) -> Precision:
+        # Only the UNet runs often enough to gain from int8, and a VAE in int8 falls to about 40 dB.
+        usual = "fp32" if self.precision == "int8" and component != "unet" else self.precision
+        return self.precisions.get(component, usual)
+
     @property
     def graph_file(self) -> str:
         """Its name in each component's folder."""
@@ -125,6 +130,8 @@ class Recipe(Resolved):
 
     name: str
     license: str
+    license_name: str | None = None
+    license_link: str | None = None
     source: Source
     unet: Location | None = None
     vae: Location | None = None

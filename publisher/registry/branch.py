@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from publisher.artifact.checksums import entry_of
@@ -47,6 +47,25 @@ def require_own_branch(repository: Repository, tag: str) -> None:
         )
 
 
+def require_free_name(repository: Repository, tag: str, aliases: Collection[str] | None) -> None:
+    """A new variant's name must mean nothing else. `aliases` are about to replace the published ones."""
+    if (head := repository.head(tag)) and not head.ledger.retired:
+        return
+    published = repository.index().aliases
+    for alias in published if aliases is None else ():
+        if alias.lower() == tag.lower():
+            raise RegistryError(
+                f"{repository}:{alias} is an alias of {published[alias]}. Remove it from registry.yaml and "
+                "publish that, or give the variant another name."
+            )
+    alike = [other for other in repository.refs.branches if other.lower() == tag.lower() and other != tag]
+    for other in repository.offered(alike):
+        raise RegistryError(
+            f"{repository} offers {other}, from which {tag} differs only in case. Keep that spelling, or "
+            f"first run `publisher retire {repository}:{other}`."
+        )
+
+
 def settle(repository: Repository, tag: str, *, strict: bool = True) -> Snapshot | None:
     """The branch's head as it is now, with its release tagged.
 
@@ -55,7 +74,7 @@ def settle(repository: Repository, tag: str, *, strict: bool = True) -> Snapshot
     """
     repository.refresh()
     head = repository.head(tag)
-    if head and not head.is_tagged:
+    if head and not head.is_tagged and not head.ledger.retired:
         if differences := compare_tree(head):
             refuse(head, differences if strict else ())
             return head

@@ -12,7 +12,9 @@ from publisher.artifact.ledger import NAMESPACE_MARK
 from publisher.artifact.signing import RequiredSigner
 from publisher.artifact.verification import refuse, unsafe_graphs
 from publisher.cache import cache_area, entry_lock, key_of
+from publisher.cache_leases import Lease, hold
 from publisher.errors import RecipeError
+from publisher.registry.branch import require_free_name
 from publisher.registry.overview import update_overview
 from publisher.registry.reference import Destination, open_registry, release_tag
 from publisher.registry.releases import Offer, release
@@ -47,9 +49,10 @@ def copy(
         )
     if everything and str(reference) != reference.model:
         raise RecipeError(f"--all copies every variant, so name the model alone: {origin}.")
-    snapshots = origin.require_variants() if everything else [origin.resolve(reference)]
+    snapshots = origin.variants() if everything and origin.require_offered() else [origin.resolve(reference)]
     for snapshot in snapshots:
         snapshot.require_own_name()
+        require_free_name(mirror, snapshot.tag, None)
         if signer:
             signer.check(snapshot.documents(), snapshot)
     if dry_run:
@@ -62,7 +65,7 @@ def copy(
 
 def _foreseen(source: Snapshot, repository: Repository) -> Copied:
     head, digest = repository.head(source.tag), source.ledger.release.digest
-    if head and head.ledger.release.digest == digest:
+    if head and head.ledger.release.digest == digest and not head.ledger.retired:
         return Copied(str(source), str(head), digest, "unchanged")
     return Copied(str(source), f"{repository}:{source.tag}", digest, "planned")
 
@@ -90,9 +93,11 @@ def _copy_release(source: Snapshot, repository: Repository) -> Copied:
     offer = Offer(
         manifest, documents, contents, source.ledger.signer, source.ledger.inputs, source.ledger.portable_card
     )
-    with entry_lock(folder):
-        files.mkdir(parents=True, exist_ok=True)
-        effect, made = release(repository, offer, copy_of=source.ledger.current)
-        shutil.rmtree(folder)
+    with Lease() as lease, lease.collecting():
+        hold(folder)
+        with entry_lock(folder):
+            files.mkdir(parents=True, exist_ok=True)
+            effect, made = release(repository, offer, copy_of=source.ledger.current)
+            shutil.rmtree(folder)
     name = f"{repository}:{release_tag(source.tag, made.number)}"
     return Copied(str(source), name, made.digest, "copied" if effect == "released" else "unchanged")

@@ -7,6 +7,7 @@ JSON list of files. Replacing refs.json is the one step that readers can see.
 import contextlib
 import hashlib
 import os
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
@@ -17,24 +18,28 @@ import xxhash
 from pydantic import Field
 
 from publisher.artifact.disk import chunks_of, require_space
-from publisher.artifact.documents import decode, encode
+from publisher.artifact.documents import LEDGER, decode, encode
 from publisher.artifact.manifest import FORMAT_VERSION, FileEntry, Record
 from publisher.artifact.parallel import reported
+from publisher.cache_entries import LITTER, sizes_in
 from publisher.errors import RegistryError, VerificationError
 from publisher.registry.interface import (
     MAIN,
     Changes,
     ConflictError,
+    LostFileError,
     MissingFileError,
     Refs,
     Registry,
     Stored,
     T,
     Upload,
+    changed_since_build,
     upload_step,
 )
 
 _REFS, _BLOBS, _LOCK, _INCOMING = "refs.json", "blobs", "lock", "incoming"
+_ROOM_FOR_DOCUMENTS = 64 * 2**20
 _EMPTY_COMMIT = "0" * 64
 _Hash = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
@@ -81,7 +86,9 @@ class FolderRegistry(Registry):
     def prepare(self, model: str, public: bool) -> None:
         folder = self._root / model
         names = {child.name for child in folder.glob("*")}
-        if _REFS not in names and names - {_BLOBS, _LOCK, _INCOMING}:
+        # A first run that was killed before it wrote the refs has left no blob.
+        is_begun = _BLOBS in names and not any((folder / _BLOBS).glob("*"))
+        if _REFS not in names and names - LITTER - ({_BLOBS, _LOCK, _INCOMING} if is_begun else set()):
             raise RegistryError(f"{folder} holds other files than a registry's. Name another --to folder.")
         try:
             self._root.mkdir(parents=True, exist_ok=True)
@@ -106,7 +113,7 @@ class FolderRegistry(Registry):
                 if change is None:
                     files.pop(path, None)
                 elif isinstance(change, Stored):
-                    files[path] = self._files(model, change.commit)[path]
+                    files[path] = self._existing_blob(model, self._files(model, change.commit)[path]).name
                 else:
                     files[path] = change.entry.sha256
             if files != self._files(model, parent):
@@ -121,6 +128,18 @@ class FolderRegistry(Registry):
     def delete_tag(self, model: str, tag: str) -> None:
         with self._editing(model) as refs:
             refs.tags.pop(tag, None)
+
+    def stored_size(self, model: str) -> int:
+        return sum(sizes_in(self._root / model / _BLOBS).values())
+
+    def make_room(self, model: str, doomed_tags: Collection[str]) -> None:
+        with self._editing(model) as refs:
+            # The commits and the history stay, so that a run that is killed here can be repeated.
+            commits = {refs.tags[tag] for tag in refs.tags.keys() & doomed_tags}
+            spared = commits | {self._files(model, commit).get(LEDGER) for commit in commits}
+            for blob in self._garbage(model, refs, doomed_tags):
+                if blob.name not in spared and shutil.disk_usage(self._root).free < _ROOM_FOR_DOCUMENTS:
+                    blob.unlink()
 
     def garbage_size(self, model: str, without_tags: Collection[str]) -> int:
         refs = self.refs(model)
@@ -143,7 +162,7 @@ class FolderRegistry(Registry):
 
     def _existing_blob(self, model: str, sha256: str) -> Path:
         if not (blob := self._blob(model, sha256)).is_file():
-            raise RegistryError(f"The registry has lost {blob}. Restore it from a backup.")
+            raise LostFileError(f"The registry has lost {blob}. Restore it from a backup.")
         return blob
 
     def _files(self, model: str, commit: str) -> dict[str, str]:
@@ -173,7 +192,8 @@ class FolderRegistry(Registry):
         distinct = {upload.entry.sha256: (path, upload) for path, upload in uploads.items()}
         lacking = [(path, upload) for path, upload in distinct.values() if not self._has(model, upload.entry)]
         size = sum(upload.entry.size for _, upload in lacking)
-        require_space(self._root / model, size)
+        # A change of the history alone is worth a try however full the disk is, as it may free space.
+        require_space(self._root / model, 0 if uploads.keys() == {LEDGER} else size)
         with upload_step(model, branch, size) as advance:
             for path, upload in lacking:
                 content = [upload.content] if isinstance(upload.content, bytes) else chunks_of(upload.content)
@@ -217,6 +237,4 @@ def _checked(chunks: Iterable[bytes], entry: FileEntry, path: str) -> Iterator[b
         quick.update(chunk)
         yield chunk
     if quick.hexdigest() != entry.xxh3:
-        raise VerificationError(
-            f"{path} is not the file that was built. Run the command again to rebuild it."
-        )
+        raise changed_since_build(path)

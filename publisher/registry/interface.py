@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from publisher import events
 from publisher.artifact.manifest import FileEntry
-from publisher.errors import RegistryError
+from publisher.errors import RegistryError, VerificationError
 
 MAIN = "main"
 
@@ -23,6 +23,18 @@ class ConflictError(RegistryError):
 
 class MissingFileError(RegistryError):
     """A commit has no such file."""
+
+
+class LostFileError(RegistryError):
+    """A commit names a file that the registry no longer has."""
+
+
+class LimitError(RegistryError):
+    """The account has reached a limit of the Hub's, which further requests would meet too."""
+
+
+def changed_since_build(path: str) -> VerificationError:
+    return VerificationError(f"{path} is not the file that was built. Run the command again to rebuild it.")
 
 
 class GatedError(RegistryError):
@@ -120,6 +132,13 @@ class Registry(ABC):
     @abstractmethod
     def delete_tag(self, model: str, tag: str) -> None:
         """The tag may be gone already."""
+
+    @abstractmethod
+    def stored_size(self, model: str) -> int | None:
+        """The bytes that the repository takes, old releases included. None if the registry does not say."""
+
+    def make_room(self, model: str, doomed_tags: Collection[str]) -> None:  # noqa: B027
+        """On a full disk, free enough of what only these tags need for their removal to be recorded."""
 
     def garbage_size(self, model: str, without_tags: Collection[str]) -> int:
         """The bytes that `collect_garbage` would free, were these tags gone."""

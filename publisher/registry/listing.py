@@ -32,7 +32,7 @@ def repositories_in(models: Sequence[str], source: Destination | None) -> list[R
         repository, reference = locate(text, source)
         if str(reference) != reference.model:
             raise RecipeError(f"Name a model here, not one of its variants: {repository}.")
-        repository.require_variants()
+        repository.require_existing()
         repositories.append(repository)
     return repositories
 
@@ -62,6 +62,8 @@ def aliases_of(head: Snapshot) -> list[str]:
 def state_of(head: Snapshot, release: Release) -> str:
     if release.removed:
         return "removed"
+    if head.ledger.retired:
+        return "retired"
     if release.number > head.ledger.current:
         return "rolled back"
     return "current" if release.number == head.ledger.current else ""

@@ -1,4 +1,4 @@
-"""What a variant's branch can do: take a build, take a new card, step back, forget old releases."""
+"""What a variant's branch can do: take a build, or take a new card."""
 
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -7,18 +7,16 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
-from publisher import events
 from publisher.artifact.checksums import entry_of
-from publisher.artifact.documents import LEDGER, MAX_DOCUMENT_SIZE
+from publisher.artifact.documents import LEDGER
 from publisher.artifact.ledger import Ledger, Release
 from publisher.artifact.manifest import Manifest
-from publisher.artifact.verification import refuse
 from publisher.errors import RegistryError, VerificationError
 from publisher.registry.branch import Move, move_branch, uploads_of
-from publisher.registry.interface import Changes, Stored, Upload
+from publisher.registry.interface import Upload
 from publisher.registry.reference import release_tag
 from publisher.registry.repository import Repository, Snapshot
-from publisher.registry.transfer import ATTRIBUTES, compare_tree
+from publisher.registry.transfer import ATTRIBUTES
 
 Effect = Literal["released", "same digest", "withdrawn"]
 
@@ -49,7 +47,8 @@ def release(
     known = {one.number for one in start.ledger.releases} if start else set()
 
     def withdrawn(ledger: Ledger) -> Release | None:
-        held = () if copy_of or ledger.release.digest == manifest.digest else ledger.withdrawn
+        is_free = copy_of or ledger.retired or ledger.release.digest == manifest.digest
+        held = () if is_free else ledger.withdrawn
         return next((one for one in held if one.digest == manifest.digest), None)
 
     def made(ledger: Ledger) -> Release | None:
@@ -58,10 +57,12 @@ def release(
         )
 
     def decide(head: Snapshot | None) -> Move | None:
+        if head and head.ledger.retired and not (start and start.ledger.retired):
+            raise RegistryError(f"{repository}:{tag} was retired while it was being built.")
         if head and (held := withdrawn(head.ledger)):
             ledger = head.ledger.model_copy(update={"releases": _with_key(head.ledger, held, manifest)})
             return None if ledger == head.ledger else Move(f"Record a build of {tag}", ledger, {})
-        if head and head.ledger.release.digest == manifest.digest:
+        if head and head.ledger.release.digest == manifest.digest and not head.ledger.retired:
             releases, number = _with_key(head.ledger, head.ledger.release, manifest), head.ledger.current
             message = f"Update the description of {release_tag(tag, number)}"
         elif head and made(head.ledger):
@@ -79,7 +80,7 @@ def release(
             portable_card=offer.portable_card,
         )
         files = manifest.files | manifest.card_files
-        lacking, stale = _changes(repository, head, manifest, offer.documents, repair)
+        lacking, stale = files_to_change(repository, head, manifest, offer.documents, repair)
         if head and ledger == head.ledger and not (lacking or stale):
             return None
         contents = offer.contents(lacking)
@@ -119,7 +120,7 @@ def _next_number(repository: Repository, tag: str, head: Snapshot | None) -> int
     return max([0, *taken, *(one.number for one in (head.ledger.releases if head else ()))]) + 1
 
 
-def _changes(
+def files_to_change(
     repository: Repository, head: Snapshot | None, wanted: Manifest, documents: Collection[str], repair: bool
 ) -> tuple[list[str], list[str]]:
     """The manifest's files that the branch lacks, and the branch's files that must go."""
@@ -149,67 +150,3 @@ def describe(
         )
 
     move_branch(repository, planned.tag, decide)
-
-
-def release_before(snapshot: Snapshot) -> Snapshot:
-    head = snapshot.repository.variant(snapshot.tag)
-    earlier = [
-        one.number for one in head.ledger.releases if one.number < snapshot.ledger.current and not one.removed
-    ]
-    if not earlier:
-        raise RegistryError(f"There is no release before {snapshot}.")
-    return snapshot.repository.release(head, max(earlier))
-
-
-def roll_back(target: Snapshot) -> None:
-    """Move the tag to an existing release. Large files are reused where they lie."""
-    repository, number = target.repository, target.ledger.current
-    refuse(target, compare_tree(target))
-
-    def decide(head: Snapshot | None) -> Move | None:
-        if head is None or head.ledger.current == number:
-            return None
-        repository.release(head, number)  # Fails if it has been removed meanwhile.
-        if head.ledger.signer and not target.ledger.signer:
-            events.notice(f"{target} is not signed, so pulls that require a signer will refuse it.")
-        lacking, stale = _changes(repository, head, target.manifest, target.ledger.documents, repair=False)
-        # The Hub's client would copy a small file by downloading it and committing whatever arrives.
-        large = {path for path in lacking if target.files[path].size > MAX_DOCUMENT_SIZE}
-        small = {path: target.document(path) for path in {*lacking, *target.ledger.documents} - large}
-        restored: Changes = {**uploads_of(small), **dict.fromkeys(large, Stored(target.commit))}
-        ledger = target.ledger.model_copy(update={"releases": head.ledger.releases})
-        return Move(f"Roll {target.tag} back to r{number}", ledger, {**restored, **dict.fromkeys(stale)})
-
-    repository.registry.prepare(repository.model, public=False)
-    move_branch(repository, target.tag, decide)
-
-
-def expendable(head: Snapshot, keep: int) -> list[Release]:
-    """All but the newest `keep` releases and the current one, which is all that a tag or an alias needs."""
-    tags = head.repository.refs.tags
-    kept = [one for one in head.ledger.releases if not one.removed]
-    spared = {head.ledger.release, *kept[max(0, len(kept) - keep) :]}
-    return [
-        one
-        for one in head.ledger.releases
-        if one not in spared and (not one.removed or release_tag(head.tag, one.number) in tags)
-    ]
-
-
-def remove_releases(repository: Repository, tag: str, numbers: Collection[int]) -> None:
-    """The history is marked first, so that no rollback can reach for a release while its tag goes."""
-
-    def decide(head: Snapshot | None) -> Move | None:
-        if head is None:
-            return None
-        doomed = set(numbers) - {head.ledger.current}
-        releases = tuple(
-            one.model_copy(update={"removed": True}) if one.number in doomed else one
-            for one in head.ledger.releases
-        )
-        ledger = head.ledger.model_copy(update={"releases": releases})
-        return None if ledger == head.ledger else Move(f"Remove old releases of {tag}", ledger, {})
-
-    for one in move_branch(repository, tag, decide).ledger.releases:
-        if one.removed and release_tag(tag, one.number) in repository.refs.tags:
-            repository.registry.delete_tag(repository.model, release_tag(tag, one.number))

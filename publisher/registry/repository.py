@@ -1,11 +1,11 @@
 """Reading one model's repository: its variants, releases and aliases. All that is read is untrusted."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from pydantic import Field
+from pydantic import Field, ValidationError, field_validator
 
 from publisher import events
 from publisher.artifact.checksums import entry_of, sha256sums
@@ -22,6 +22,7 @@ from publisher.artifact.documents import (
 )
 from publisher.artifact.ledger import Ledger
 from publisher.artifact.manifest import FORMAT_VERSION, FileEntry, Manifest, Record
+from publisher.artifact.summary import Summary
 from publisher.errors import RegistryError, VerificationError
 from publisher.recipe.names import DEFAULT_ALIAS, choices_hint, is_tag
 from publisher.registry.interface import MAIN, GatedError, MissingFileError, Refs, Registry
@@ -30,12 +31,33 @@ from publisher.registry.reference import Destination, Reference, registry_of, re
 INDEX = "publisher.json"
 
 
+class Listed(Record):
+    """What a variant's branch holds at one commit. `summary` is None for a variant that is retired."""
+
+    commit: str
+    summary: Summary | None
+
+
 class Index(Record):
-    """publisher.json on main. `overview` is the SHA-256 of the card that publisher last wrote there."""
+    """publisher.json on main. `overview` is the SHA-256 of the card that publisher last wrote there.
+
+    `variants` spares a reader the branches that have not moved since.
+    """
 
     format_version: int = FORMAT_VERSION
     aliases: dict[str, str] = Field(default_factory=dict)
     overview: str | None = None
+    variants: dict[str, Listed] = Field(default_factory=dict)
+
+    @field_validator("variants", mode="before")
+    @classmethod
+    def _those_understood(cls, variants: object) -> dict[str, Listed]:
+        """A newer publisher may list a kind of variant that this one does not know."""
+        understood = {}
+        for tag, entry in variants.items() if isinstance(variants, dict) else ():
+            with contextlib.suppress(ValidationError):
+                understood[tag] = Listed.model_validate(entry)
+        return understood
 
 
 @dataclass(frozen=True)
@@ -148,8 +170,9 @@ class Repository:
         if listed is None or listed.removed:
             kept = ", ".join(f"r{release.number}" for release in head.ledger.releases if not release.removed)
             fate = "was removed" if listed else "does not exist"
-            raise RegistryError(f"{self}:{name} {fate}. The releases are: {kept}.")
-        if number == head.ledger.current and not head.is_tagged:
+            others = f"The releases are: {kept}." if kept else self.retirement_of(head)
+            raise RegistryError(f"{self}:{name} {fate}. {others}")
+        if number == head.ledger.current and not (head.is_tagged or head.ledger.retired):
             return head
         found = self._snapshot(head.tag, self.refs.tags.get(name))
         if found is None or (found.ledger.current, found.ledger.release.digest) != (number, listed.digest):
@@ -157,17 +180,49 @@ class Repository:
         return found
 
     def variants(self) -> list[Snapshot]:
+        """The variants that are offered."""
         return variants_of([self])
+
+    def heads(self) -> list[Snapshot]:
+        """Those that are retired too."""
+        return _heads([(self, tag) for tag in self.variant_branches()])
+
+    def variant_branches(self) -> list[str]:
+        """The branches that could be variants."""
+        return sorted(filter(is_tag, self.refs.branches))
+
+    def listing(self, tags: Collection[str] | None = None) -> dict[str, Listed]:
+        """Each variant in brief, or those among `tags`. It reads only the branches that the index lacks."""
+        wanted = [tag for tag in self.variant_branches() if tags is None or tag in tags]
+        known = {}
+        with contextlib.suppress(VerificationError, GatedError):
+            indexed = self.index().variants if wanted else {}
+            known = {tag: one for tag, one in indexed.items() if self.refs.branches.get(tag) == one.commit}
+        for head in _heads([(self, tag) for tag in wanted if tag not in known]):
+            summary = (
+                None
+                if head.ledger.retired
+                else Summary.of(head.manifest).model_copy(update={"tag": head.tag})
+            )
+            known[head.tag] = Listed(commit=head.commit, summary=summary)
+        return {tag: known[tag] for tag in wanted if tag in known}
+
+    def offered(self, tags: Collection[str] | None = None) -> dict[str, Summary]:
+        return {tag: one.summary for tag, one in self.listing(tags).items() if one.summary}
 
     def index(self) -> Index:
         data = self.read(self.refs.branches[MAIN], INDEX) if MAIN in self.refs.branches else None
         return Index() if data is None else decode(Index, data, f"{INDEX} of {self}")
 
-    def require_variants(self) -> list[Snapshot]:
-        if variants := self.variants():
-            return variants
+    def require_offered(self) -> dict[str, Summary]:
+        if offered := self.offered():
+            return offered
+        self.require_existing()
+        raise RegistryError(f"{self} in {self.registry.location} has no published variant.")
+
+    def require_existing(self) -> None:
         if self.refs.branches:
-            raise RegistryError(f"{self} in {self.registry.location} has no published variant.")
+            return
         if self.registry.repo_id(self.model):
             raise RegistryError(
                 f"{self} is not on the Hub. If it is private, set HF_TOKEN or run `hf auth login`."
@@ -180,30 +235,53 @@ class Repository:
         )
         raise RegistryError(f"There is no {self} in {self.registry.location}. {hint}")
 
-    def variant(self, name: str | None) -> Snapshot:
-        """By tag or alias; with neither, the `default` alias or the only variant."""
-        if name and (head := self.head(name)):
+    def variant(self, name: str | None, *, pinned: bool = False) -> Snapshot:
+        """By tag or alias; with neither, the `default` alias or the only variant.
+
+        A retired variant answers only for its `pinned` releases, and an alias may then take its name.
+        """
+        head = self.head(name) if name else None
+        if head and (pinned or not head.ledger.retired):
             return head
         aliases = self.index().aliases
         target = aliases.get(name or DEFAULT_ALIAS)
-        if target and (head := self.head(target)):
+        head = (target and self.head(target)) or head or self._by_likeness(name, aliases)
+        if head.ledger.retired and not pinned:
+            raise RegistryError(self.retirement_of(head))
+        return head
+
+    def _by_likeness(self, name: str | None, aliases: Collection[str]) -> Snapshot:
+        offered = self.require_offered()
+        alike = [tag for tag in offered if name is None or tag.lower() == name.lower()]
+        if len(alike) == 1 and (head := self.head(alike[0])):
             return head
-        variants = self.require_variants()
-        alike = [head for head in variants if name is None or head.tag.lower() == name.lower()]
-        if len(alike) == 1:
-            return alike[0]
-        hint = choices_hint(name or "", [*(head.tag for head in variants), *aliases])
         problem = (
             f"has no variant {name}." if name else "has no default variant: add :TAG, or pull with --auto."
         )
-        raise RegistryError(f"{self} {problem} {hint}")
+        raise RegistryError(f"{self} {problem} {choices_hint(name or '', [*offered, *aliases])}")
+
+    def retirement_of(self, head: Snapshot) -> str:
+        """That the variant is retired, and what to take in its place."""
+        assert head.ledger.retired
+        offered, successor, passed = self.offered(), head.ledger.retired.replacement, set[str]()
+        while successor and successor not in {*offered, *passed}:
+            passed.add(successor)
+            later = self.head(successor)
+            successor = later.ledger.retired.replacement if later and later.ledger.retired else None
+        if successor in offered:
+            advice = f"{self}:{successor} replaces it."
+        else:
+            advice = choices_hint(head.tag, offered) if offered else "The model has no other variant."
+        last = "" if head.ledger.release.removed else f" Its last release is still there as {head}."
+        return f"{self}:{head.tag} was retired on {head.ledger.retired.when:%Y-%m-%d}. {advice}{last}"
 
     def resolve(self, reference: Reference) -> Snapshot:
         if reference.digest and reference.number is None:
-            heads = [self.variant(reference.tag)] if reference.tag else self.require_variants()
+            self.require_existing()
+            heads = [self.variant(reference.tag, pinned=True)] if reference.tag else self.heads()
             found = self._by_digest(heads, reference.digest)
         else:
-            found = self.variant(reference.tag)
+            found = self.variant(reference.tag, pinned=reference.number is not None)
             if reference.number is not None:
                 found = self.release(found, reference.number)
         if reference.digest not in (None, found.ledger.release.digest):
@@ -214,7 +292,7 @@ class Repository:
 
     def _by_digest(self, heads: list[Snapshot], digest: str) -> Snapshot:
         for head in heads:
-            if head.ledger.release.digest == digest:
+            if head.ledger.release.digest == digest and not head.ledger.retired:
                 return head
         alike = [(head, one) for head in heads for one in head.ledger.releases if one.digest == digest]
         if not alike:
@@ -225,19 +303,24 @@ class Repository:
         return self.release(head, release.number)
 
 
-def variants_of(repositories: Iterable[Repository]) -> list[Snapshot]:
-    """The head of each variant, with its manifest read. One that cannot be read is reported and left out."""
+def _heads(places: list[tuple[Repository, str]]) -> list[Snapshot]:
+    """The head of each branch, with its manifest read. One that cannot be read is reported and left out."""
 
     def read(place: tuple[Repository, str]) -> Snapshot | None:
         try:
             head = place[0].head(place[1])
-            return head if head and head.manifest else None
+            return head if head and (head.ledger.retired or head.manifest) else None
         except (VerificationError, GatedError) as error:
             events.notice(str(error))
             return None
 
-    places = [(one, tag) for one in repositories for tag in sorted(one.refs.branches) if is_tag(tag)]
     return [head for head in places[0][0].registry.each(read, places) if head] if places else []
+
+
+def variants_of(repositories: Iterable[Repository]) -> list[Snapshot]:
+    """The head of each variant that is offered."""
+    heads = _heads([(one, tag) for one in repositories for tag in one.variant_branches()])
+    return [head for head in heads if not head.ledger.retired]
 
 
 def locate(text: str, source: Destination | None) -> tuple[Repository, Reference]:

@@ -53,6 +53,17 @@ def keep_unmasked(
     return Image.composite(drawn, original, mask.resize(size, Image.Resampling.NEAREST))
 
 
+def is_generated(path: Path) -> bool:
+    """Whether `save_png` wrote the file, or it is empty, as a temporary file that was made for this is."""
+    try:
+        with Image.open(path, formats=["PNG"]) as picture:
+            # Editors that keep text chunks add chunks of their own, such as a gamma or a resolution.
+            texts = dict(picture.text)  # type: ignore[attr-defined]
+            return {"model", "task", "seed"} <= texts.keys() and picture.info.keys() == texts.keys()
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        return path.stat().st_size == 0
+
+
 def save_png(picture: Image.Image, path: Path, record: Mapping[str, object]) -> None:
     """`record` becomes text chunks. A failure leaves any earlier file as it was."""
     chunks = PngImagePlugin.PngInfo()

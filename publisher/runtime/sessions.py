@@ -1,7 +1,10 @@
 """onnxruntime sessions that run on the target's provider, or fail and say why."""
 
 import functools
-from collections.abc import Mapping
+import signal
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -27,10 +30,28 @@ class ProviderError(PublisherError):
     """A graph cannot be loaded or run on its provider."""
 
 
+@contextmanager
+def _deferring_interrupts() -> Iterator[None]:
+    """onnxruntime's native code turns Ctrl-C into an ordinary error, which would pass for a lost device."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or handler is None:
+        yield
+        return
+    received = []
+    signal.signal(signal.SIGINT, lambda number, frame: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if received:
+            signal.raise_signal(signal.SIGINT)
+
+
 def import_onnxruntime(package: str = "onnxruntime") -> Any:
     if find_spec("onnxruntime") is None:
         raise ProviderError(f"onnxruntime is not installed: pip install {package}")
-    return import_module("onnxruntime")
+    with _deferring_interrupts():
+        return import_module("onnxruntime")
 
 
 @functools.cache
@@ -120,7 +141,8 @@ def obstacle(target: Target) -> str | None:
         try:
             options = import_onnxruntime(target.package).SessionOptions()
             options.log_severity_level = _FATAL_ONLY
-            _start(_PROBE, target, options, {})
+            with _deferring_interrupts():
+                _start(_PROBE, target, options, {})
             _obstacles[target.provider] = None
         except ProviderError as error:
             _obstacles[target.provider] = str(error)

@@ -3,9 +3,9 @@
 from publisher.artifact.manifest import Lineage
 from publisher.checkpoint import Checkpoint
 from publisher.recipe.spec import Recipe
-from publisher.sources.pinning import pin
+from publisher.sources.pinning import local_files, pin
 
-__all__ = ["open_checkpoint", "pin"]
+__all__ = ["local_files", "open_checkpoint", "pin"]
 
 
 def open_checkpoint(recipe: Recipe, lineage: Lineage) -> Checkpoint:

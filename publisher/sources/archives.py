@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from publisher.artifact.disk import require_space
 from publisher.cache import cache_area, key_of, write_entry
+from publisher.cache_leases import hold
 from publisher.errors import SourceError
 from publisher.sources import layout
 from publisher.sources.hashes import hash_of
@@ -35,8 +36,12 @@ class Archive(Listing):
     def fingerprint(self, path: PurePosixPath) -> str:
         return key_of(self._fingerprint, str(path))
 
+    def size(self, path: PurePosixPath) -> int:
+        return self._members[str(path)].file_size
+
     def fetch(self, path: PurePosixPath) -> Path:
         entry = cache_area("archives") / self._fingerprint
+        hold(entry)
         entry.mkdir(exist_ok=True)
         os.utime(entry)
         # The hash in a file's name shows whether it is still what was unpacked.

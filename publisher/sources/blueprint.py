@@ -131,7 +131,12 @@ def fit_tokenizers(blueprint: Blueprint, folder: Place) -> None:
 
 
 def licences(folder: Place) -> dict[str, bytes]:
-    return {file.path.name: read_text(file) for file in layout.licence_files(folder)}
+    """Text has the same bytes from every system. A PDF, or text in UTF-16, stays as it is."""
+    files = {file: file.read_bytes() for file in layout.licence_files(folder)}
+    return {
+        file.path.name: data if file.path.suffix.lower() == ".pdf" or b"\0" in data else read_text(file)
+        for file, data in files.items()
+    }
 
 
 def family_of(blueprint: Blueprint) -> str:

@@ -212,7 +212,7 @@ class TextEncoderFields(_ClipTower):
     eos_token_id: Annotated[int, Field(ge=0)] = 49407
 
 
-class _VisionTower(_ClipTower):
+class VisionTowerFields(_ClipTower):
     hidden_size: Width = 768
     num_attention_heads: Width = 12
     image_size: Annotated[int, Field(ge=1, le=1024)] = 224
@@ -224,8 +224,8 @@ class SafetyCheckerFields(ConfigFields):
     projection_dim: Width = 512
     id2label: dict[Numeral, str] | None = None
     text_config: _ClipTower | None = None
-    vision_config: _VisionTower | None = None
-    vision_config_dict: _VisionTower | None = None
+    vision_config: VisionTowerFields | None = None
+    vision_config_dict: VisionTowerFields | None = None
 
     def faults(self) -> Iterator[Fault]:
         for name, tower in self:

@@ -3,6 +3,8 @@
 import logging
 import os
 import re
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 import httpx2
@@ -11,7 +13,8 @@ from filelock import FileLock
 
 from publisher import events, network
 from publisher.artifact.disk import require_space
-from publisher.cache import cache_area
+from publisher.cache import cache_area, cache_root
+from publisher.cache_leases import hold
 from publisher.errors import SourceError
 from publisher.sources.hashes import hash_of
 from publisher.sources.links import file_name_of, public_url
@@ -64,8 +67,33 @@ class Link(Listing):
     def fingerprint(self, path: PurePosixPath) -> str:
         return self._sha256
 
+    def is_at_hand(self, path: PurePosixPath) -> bool:
+        return (cache_root() / "downloads" / self._sha256 / "download").is_file()
+
+    def size(self, path: PurePosixPath) -> int:
+        return super().size(path) if self.is_at_hand(path) else self._announced_size
+
+    @cached_property
+    def _announced_size(self) -> int:
+        # Not HEAD, which a link that is signed for GET refuses. The body is never read.
+        with (
+            suppress(httpx2.HTTPError, httpx2.InvalidURL, UnicodeError, KeyError, ValueError),
+            httpx2.stream(
+                "GET",
+                self._url,
+                headers={"Range": "bytes=0-0"},
+                follow_redirects=True,
+                timeout=network.timeout(),
+            ) as response,
+        ):
+            headers = response.raise_for_status().headers
+            return int(headers.get("Content-Range", "").partition("/")[2] or headers["Content-Length"])
+        events.notice(f"{public_url(self._url)} does not give its size, so the estimates may be too low.")
+        return 0
+
     def fetch(self, path: PurePosixPath) -> Path:
         entry = cache_area("downloads") / self._sha256
+        hold(entry)
         entry.mkdir(exist_ok=True)
         os.utime(entry)
         file, partial = entry / "download", entry / "partial"

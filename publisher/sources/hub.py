@@ -1,6 +1,7 @@
 """A Hub repository at one commit. Files go to the Hub client's own cache, which other tools share."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
@@ -58,9 +59,10 @@ def _explained(repo: str, revision: str) -> Iterator[None]:
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
         if isinstance(cause, errors.HfHubHTTPError):
             # Its text can hold a signed link.
-            status = cause.response.status_code
-            advice = f"To get access, {_LOG_IN}." if status in (401, 403) else "Try again later."
-            raise SourceError(f"The Hub answered {status} for {repo}. {advice}") from None
+            status, reason = cause.response.status_code, network.reason_of(cause.response)
+            lacks_access = status in (401, 403) and not network.is_limit(cause.response)
+            advice = f"To get access, {_LOG_IN}." if lacks_access else "Try again later."
+            raise SourceError(f"The Hub answered {status} for {repo}: {reason}. {advice}") from None
         if isinstance(cause, httpx2.LocalProtocolError | UnicodeEncodeError):
             raise SourceError("The Hub token holds characters that no token has. Check HF_TOKEN.") from None
         raise SourceError(network.redacted(f"Cannot download from {repo}: {cause or error}")) from None
@@ -81,16 +83,24 @@ def license_of(repo: str, commit: str) -> str | None:
     return card.license if card and isinstance(card.license, str) else None
 
 
+def _is_masked(files: dict[str, Any]) -> bool:
+    """Anyone may list a gated repository, and gets asterisks for its hashes until its terms are accepted."""
+    return any(sha256 and not re.fullmatch("[0-9a-f]{64}", sha256) for _, sha256 in files.values())
+
+
 def _list_files(repo: str, commit: str) -> dict[str, Any]:
     """Each file's size, and its SHA-256 where the Hub has one. A commit never changes, so this is cached."""
     memo = cache_area("listings") / key_of(repo, commit)
     with suppress(OSError, ValueError, TypeError):
         seal, files = json.loads(memo.read_bytes())
-        if seal == key_of(files):
+        if seal == key_of(files) and not _is_masked(files):
             return dict(files)
     with _explained(repo, commit):
         entries = retrying(lambda: list(HfApi().list_repo_tree(repo, recursive=True, revision=commit)))
     files = {e.path: [e.size, e.lfs.sha256 if e.lfs else None] for e in entries if isinstance(e, RepoFile)}
+    if _is_masked(files):
+        events.notice(f"{repo} is gated, and its terms have not been accepted with this token.")
+        return {path: [size, None] for path, (size, _) in files.items()}
     memo.write_text(json.dumps([key_of(files), files]), encoding="ascii")
     return files
 
@@ -123,6 +133,12 @@ class Repository(Listing):
 
     def fingerprint(self, path: PurePosixPath) -> str:
         return self._files[str(path)][1] or key_of(self._repo, self._commit, str(path))
+
+    def size(self, path: PurePosixPath) -> int:
+        return int(self._files[str(path)][0])
+
+    def is_at_hand(self, path: PurePosixPath) -> bool:
+        return isinstance(try_to_load_from_cache(self._repo, str(path), revision=self._commit), str)
 
     def sha256(self, path: PurePosixPath) -> str:
         """`fetch` holds the file to the Hub's hash, so a wrong one is known before any download."""

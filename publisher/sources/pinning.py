@@ -51,12 +51,28 @@ def source_networks(recipe: Recipe) -> set[str]:
     return layout.networks_wanted(recipe) - {name for name in ("unet", "vae") if getattr(recipe, name)}
 
 
+def local_files(recipe: Recipe) -> list[Path]:
+    """The files of this machine that a build may read, with links followed."""
+    locations = (recipe.source, recipe.unet, recipe.vae, *recipe.loras, *recipe.embeddings)
+    files = [recipe.card.template, *(sample.image for sample in recipe.samples)]
+    with reporting_file_errors():
+        places = [layout.settle(local_place(each.path)) for each in locations if each and each.path]
+        used = [file for place in places for file in layout.files_used(place, layout.NETWORKS)]
+        if recipe.source.config:
+            used += _config_files(local_place(recipe.source.config))
+        files += [file.fetch() for file in used if file.is_file()]
+    return [file.resolve() for file in files if file]
+
+
+def _config_files(place: Place) -> list[Place]:
+    return layout.files_used(place, ()) if layout.is_pipeline(place) else [place / layout.CONFIG]
+
+
 def _pin_config(folder: Path) -> Origin:
     place = local_place(folder)
     if not layout.is_pipeline(place) and not (place / layout.CONFIG).is_file():
         raise SourceError(f"`config` must be a diffusers folder, and {folder} has no {layout.INDEX}.")
-    files = layout.files_used(place, ()) if layout.is_pipeline(place) else [place / layout.CONFIG]
-    return Origin(kind="path", name=folder.name, fingerprint=_fingerprint(place, files))
+    return Origin(kind="path", name=folder.name, fingerprint=_fingerprint(place, _config_files(place)))
 
 
 def _fingerprint(place: Place, files: list[Place]) -> str:

@@ -48,6 +48,14 @@ class Store(ABC):
     def sha256(self, path: PurePosixPath) -> str:
         return hash_of(self.fetch(path), "sha256")
 
+    def size(self, path: PurePosixPath) -> int:
+        """In bytes, with no download. 0 where that cannot be known."""
+        return self.fetch(path).stat().st_size
+
+    def is_at_hand(self, path: PurePosixPath) -> bool:
+        """Whether `fetch` needs no download."""
+        return True
+
     def around(self) -> Place | None:
         """The folder that the root lies in, if that can be read."""
         return None
@@ -104,6 +112,12 @@ class Place:
 
     def sha256(self) -> str:
         return self.store.sha256(self.path)
+
+    def size(self) -> int:
+        return self.store.size(self.path)
+
+    def is_at_hand(self) -> bool:
+        return self.store.is_at_hand(self.path)
 
     def read_bytes(self) -> bytes:
         file = self.fetch()

@@ -20,6 +20,7 @@ from publisher.artifact.manifest import (
     Port,
     SampleRecord,
 )
+from publisher.artifact.summary import Summary
 from publisher.cli.main import main
 from publisher.errors import RecipeError
 from publisher.recipe.spec import Card, Sample, Variant
@@ -29,6 +30,11 @@ from tests.drawing import built, mask, photo, snippets, write_recipe
 
 REPO = Origin(kind="repo", name="acme/base", revision="a" * 40, fingerprint="0")
 FILE = Origin(kind="path", name="mine.safetensors", sha256="b" * 64, fingerprint="1")
+
+
+def overview_of(manifests, repo_id, aliases):
+    by_tag = {manifest.tag: manifest for manifest in manifests}
+    return render_overview(map(Summary.of, manifests), by_tag.get, repo_id, aliases)
 
 
 def manifest(**fields):
@@ -106,7 +112,7 @@ def test_a_card_claims_only_what_ran():
     cuda = {"variant": Variant(precision="fp16", target="cuda"), "check": "quick"}
     stood_in = render_card(manifest(**cuda, components=component(False)), Card())
     native = render_card(manifest(**cuda, components=component(True, "CUDAExecutionProvider")), Card())
-    assert "**Not run on NVIDIA GPUs.**" in stood_in
+    assert "**Not run on CUDAExecutionProvider.**" in stood_in
     assert "| CPUExecutionProvider (stand-in), onnxruntime 1.2 |" in stood_in
     assert "| Checked | on the CPU as a stand-in |" in stood_in
     assert "| Checked | on CUDAExecutionProvider |" in native
@@ -125,7 +131,7 @@ def test_a_card_claims_only_what_ran():
 )
 def test_an_openrail_licence_goes_along(license, family, dated):
     bare = manifest(license=license, family=family)
-    for card in (render_card(bare, Card()), render_overview([bare], None, {})):
+    for card in (render_card(bare, Card()), overview_of([bare], None, {})):
         assert dated in card
         assert card.count("To provide medical advice") == 2
     with_file = render_card(bare.model_copy(update={"files": {"LICENSE.md": entry_of(b"")}}), Card())
@@ -210,7 +216,7 @@ def test_the_overview_leads_with_the_default():
         variant=Variant(precision="fp16", target="cuda", size=(512, 768)),
         components=component(False),
     )
-    card = render_overview([manifest(), gpu], "acme/demo", {"default": "gpu"})
+    card = overview_of([manifest(), gpu], "acme/demo", {"default": "gpu"})
     first, second = (line for line in card.splitlines() if line.startswith("| ["))
     assert first.startswith(
         "| [`gpu`](https://huggingface.co/acme/demo/tree/gpu) (also `default`) | NVIDIA GPUs | fp16 | 512x768"

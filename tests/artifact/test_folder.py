@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -73,3 +74,60 @@ def test_checks_the_space_first(tmp_path, monkeypatch):
     with pytest.raises(PublisherError, match=r"Not enough disk space.*150 kB needed, 1 kB free"):
         save(make_bundle(), tmp_path / "out")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_another_models_folder_is_refused(tmp_path):
+    save(make_bundle(1), tmp_path / "out")
+    before = read_tree(tmp_path)
+    with pytest.raises(PublisherError, match="holds another model, demo:fp32-cpu"):
+        save(make_bundle(2, name="other"), tmp_path / "out")
+    assert read_tree(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    "name", ["README.md", "model.sig", "release.json", "SHA256SUMS", "unet/config.json", "unet/weights.pb"]
+)
+@pytest.mark.parametrize("size", [4, 17_000_000])
+def test_an_edited_file_is_kept_beside_the_new_folder(tmp_path, name, size):
+    out = tmp_path / "out"
+    save(make_bundle(1), out)
+    for number in (2, 3):
+        (out / name).write_bytes(bytes([number]) * size)
+        save(make_bundle(number), out)
+    save(make_bundle(4), out)
+
+    assert verify_folder(out).differences == ()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "out.edited", "out.edited-2"]
+    assert read_tree(tmp_path / "out.edited")[name] == b"\2" * size
+    assert read_tree(tmp_path / "out.edited-2")[name] == b"\3" * size
+
+
+def test_a_manifest_that_is_edited_and_still_valid_is_kept(tmp_path):
+    save(make_bundle(1), tmp_path / "out")
+    manifest = tmp_path / "out/manifest.json"
+    manifest.write_text(manifest.read_text().replace('"mit"', '"other"'))
+    save(make_bundle(1), tmp_path / "out")
+    assert '"other"' in (tmp_path / "out.edited/manifest.json").read_text()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs POSIX modes")
+@pytest.mark.parametrize("mode", [0o700, 0o2770])
+def test_a_replaced_folder_keeps_its_mode_and_group(tmp_path, mode):
+    out = tmp_path / "out"
+    save(make_bundle(1), out)
+    group = 4321 if os.geteuid() == 0 else max(os.getgroups())
+    os.chown(out, -1, group)
+    out.chmod(mode)
+    (out / "README.md").write_text("private")
+    save(make_bundle(2), out)
+
+    for folder in (out, tmp_path / "out.edited"):
+        assert (folder.stat().st_mode & 0o7777, folder.stat().st_gid) == (mode, group)
+    assert mode == 0o700 or (out / "unet/weights.pb").stat().st_gid == group
+
+
+def test_a_users_folder_with_the_name_of_the_stage_is_refused(tmp_path):
+    (tmp_path / ".out.partial/notes").mkdir(parents=True)
+    with pytest.raises(PublisherError, match="did not put there"):
+        save(make_bundle(), tmp_path / "out")
+    assert (tmp_path / ".out.partial/notes").is_dir()

@@ -4,15 +4,18 @@ import json
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
+import jwt
 import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 
 from publisher.artifact.checksums import entry_of
 from publisher.artifact.documents import encode
-from publisher.artifact.signing import GITHUB_ISSUER, RequiredSigner, Signer
+from publisher.artifact.signing import RequiredSigner, Signer
+from publisher.artifact.sigstore import GITHUB_ISSUER
 from publisher.errors import PublisherError, VerificationError
 from publisher.releaser import PublishError
 from tests.bundles import make_bundle
@@ -101,27 +104,72 @@ def test_an_unusable_key_is_refused_before_the_build(folder_site, monkeypatch):
     folder_site.pull(signer=required)
 
 
-def test_sigstore_is_asked_with_the_ambient_identity(folder_site, monkeypatch):
-    from model_signing import signing, verifying
+WORKFLOW = "acme/models/.github/workflows/nightly.yml@refs/heads/main"
 
-    asked, (signer, required) = [], write_key("stand-in")
 
-    def use_signer(config, **options):
-        asked.append(options)
+@pytest.fixture
+def github_job(monkeypatch):
+    """A job with an identity, whose signatures are made with a key in place of Sigstore's services."""
+    from model_signing import signing
+    from sigstore import oidc
+
+    claims = {"iss": GITHUB_ISSUER, "aud": "sigstore", "sub": "repo:acme/models", "iat": 1, "exp": 2**33}
+    job = types.SimpleNamespace(workflow=WORKFLOW, tokens=[])
+    signer, job.required = write_key("stand-in")
+
+    def use_signer(config, identity_token):
+        job.tokens.append(identity_token)
         return config.use_elliptic_key_signer(private_key=signer.key)
 
-    def use_verifier(config, **options):
-        asked.append(options)
-        return config.use_elliptic_key_verifier(public_key=required.key)
+    def detect():
+        return job.workflow and jwt.encode(claims | {"job_workflow_ref": job.workflow}, "k" * 32)
 
+    monkeypatch.setattr(oidc, "detect_credential", detect)
     monkeypatch.setattr(signing.Config, "use_sigstore_signer", use_signer)
-    monkeypatch.setattr(verifying.Config, "use_sigstore_verifier", use_verifier)
-    folder_site.run("publish", folder_site.write_recipe(), env={"PUBLISHER_SIGSTORE": "true"})
-    folder_site.run("pull", "demo", "--signed-by", "the-workflow")
-    assert asked == [
-        {"use_ambient_credentials": True},
-        {"identity": "the-workflow", "oidc_issuer": GITHUB_ISSUER},
-    ]
+    return job
+
+
+def test_a_release_records_the_workflow_that_signed_it(folder_site, github_job):
+    site = folder_site
+    site.run("publish", site.write_recipe(), env={"PUBLISHER_SIGSTORE": "true"})
+    assert len(github_job.tokens) == 1
+    assert f"sigstore https://github.com/{WORKFLOW} from {GITHUB_ISSUER}" in site.run("show", "demo").stdout
+
+    for workflow, action in ((WORKFLOW, "skip"), (None, "skip"), ("other/fork/a.yml@main", "build")):
+        github_job.workflow = workflow
+        assert site.json("plan", "recipe.yaml", "--sigstore")[0]["action"] == action
+
+
+def test_a_missing_identity_is_found_before_the_build(folder_site, github_job):
+    github_job.workflow = None
+    output = folder_site.run("publish", folder_site.write_recipe(), "--sigstore", status=1).output
+    assert "id-token: write" in output
+    assert folder_site.built == []
+
+
+@pytest.mark.parametrize("offline", [True, False])
+def test_a_sigstore_signature_is_checked_without_its_services(folder_site, github_job, monkeypatch, offline):
+    from model_signing import verifying
+    from sigstore._internal import tuf
+
+    refreshes, use_verifier = [], verifying.Config.use_sigstore_verifier
+
+    def unreachable(**_):
+        refreshes.append(1)
+        raise ConnectionError
+
+    def then_the_key(config, **options):
+        assert (options["identity"], options["oidc_issuer"]) == ("the-workflow", GITHUB_ISSUER)
+        use_verifier(config, **options)  # The real one, which must find Sigstore's keys.
+        return config.use_elliptic_key_verifier(public_key=github_job.required.key)
+
+    for variable in ("XDG_CACHE_HOME", "XDG_DATA_HOME"):
+        monkeypatch.setenv(variable, str(Path("home").absolute()))
+    monkeypatch.setattr(tuf, "Updater", unreachable)
+    monkeypatch.setattr(verifying.Config, "use_sigstore_verifier", then_the_key)
+    folder_site.publish(signer=Signer()), folder_site.pull()
+    folder_site.pull(signer=RequiredSigner(identity="the-workflow"), offline=offline)
+    assert len(refreshes) == (not offline)
 
 
 def test_the_unsigned_history_cannot_vouch_for_other_weights(folder_site):

@@ -15,8 +15,8 @@ from click.testing import CliRunner
 
 import publisher
 from publisher import events
+from publisher.artifact import checksums
 from publisher.artifact.verification import verify_folder
-from publisher.builder import store
 from publisher.checks import gate
 from publisher.cli.main import main
 from publisher.errors import BuildError, CheckError, SourceError
@@ -299,7 +299,7 @@ def test_a_finished_component_that_cannot_be_read_is_built_again(tiny, tmp_path,
         raise PermissionError(path)
 
     digest = manifest_of(build(tmp_path, tiny("vae"), check="none"))["digest"]
-    monkeypatch.setattr(store, "chunks_of", fail)
+    monkeypatch.setattr(checksums, "chunks_of", fail)
     assert manifest_of(build(tmp_path, tiny("vae"), check="none"))["digest"] == digest
 
 

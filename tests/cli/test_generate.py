@@ -10,7 +10,9 @@ from PIL import Image
 import publisher
 from publisher.artifact.folder import read_manifest
 from publisher.cli.main import main
+from publisher.runtime.pictures import save_png
 from tests.building import build
+from tests.bundles import read_tree
 from tests.drawing import (
     PROMPT,
     SAME_IN_FP32,
@@ -273,6 +275,23 @@ def test_profile(tiny, generate, variant, convolution):
     ],
 )
 def test_bad_options_lose_no_earlier_picture(tiny, generate, tmp_path, options, status, cause):
-    (tmp_path / "out.png").write_text("earlier")
+    save_png(photo(), tmp_path / "out.png", {"model": "m", "task": "text-to-image", "seed": 1})
+    earlier = (tmp_path / "out.png").read_bytes()
     assert cause in generate(built(tiny("sd15"), size="64x64", batch=2), *options, status=status).stderr
-    assert (tmp_path / "out.png").read_text() == "earlier"
+    assert (tmp_path / "out.png").read_bytes() == earlier
+
+
+def test_only_its_own_pictures_are_replaced_and_never_an_input(tiny, generate, tmp_path):
+    model = built(tiny("sd15"))
+    generate(model), generate(model)
+    photo().save("out-2.png")
+    (tmp_path / "link.png").symlink_to("out.png")
+    before = read_tree(tmp_path)
+    for options, cause in (
+        (["--image", "link.png"], "is an input"),
+        (["--image", "photo.png", "--mask", "mask.png", "-o", "mask.png"], "is an input"),
+        (["-o", "photo.png"], "did not make it"),
+        (["--batch", 2], "did not make it"),
+    ):
+        assert cause in generate(model, *options, status=1).stderr
+    assert read_tree(tmp_path) == before

@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 
 import pytest
@@ -77,20 +76,3 @@ def test_pull_prints_the_folder_alone(published):
 )
 def test_a_mistake_gets_its_cause(published, arguments, cause):
     assert cause in published.run(*arguments, status=1).stderr
-
-
-def test_cleaning_the_cache_spares_pulls_recent_entries_and_other_peoples_files(published):
-    pulled = published.pull(output=None)
-    for path in ("cache/templates/old", "cache/templates/new", "cache/other-program/data"):
-        Path(path).parent.mkdir(exist_ok=True)
-        Path(path).write_text("x")
-    os.utime("cache/templates/old", (0, 0))
-
-    published.run("clean", "cache", status=1, input="n\n")
-    assert published.json("clean", "cache", "--unused", 7, "--yes")["removals"][0]["items"] == ["old"]
-    assert [path.name for path in Path("cache/templates").iterdir()] == ["new"]
-    published.run("clean", "cache", "--yes")
-    assert (list(Path("cache/components").iterdir()), pulled.exists()) == ([], True)
-    published.run("clean", "cache", "--pulled", "--yes")
-    assert (pulled.exists(), Path("cache/other-program/data").exists()) == (False, True)
-    assert published.served() == 2

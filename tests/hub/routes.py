@@ -14,8 +14,8 @@ from tests.hub.store import Refusal, is_large
 
 ROUTES = []
 _REPO = r"(?P<repo>[^/]+/[^/]+)"
-_API = rf"/api/models/{_REPO}"
-_REVISION = r"(?P<revision>[^/]+)"
+API = rf"/api/models/{_REPO}"
+REVISION = r"(?P<revision>[^/]+)"
 _DATE = "2026-01-01T00:00:00.000Z"
 
 
@@ -51,7 +51,7 @@ def _page(hub, request, items):
     return json_reply(items[start:end], headers=headers)
 
 
-def _entries(hub, commit):
+def _entries(hub, commit, masked=False):
     folders = {str(parent) for path in commit.files for parent in PurePosixPath(path).parents} - {"."}
     entries = {path: {"type": "directory", "path": path, "oid": "0" * 40, "size": 0} for path in folders}
     for path, file in commit.files.items():
@@ -59,7 +59,11 @@ def _entries(hub, commit):
         if file.lfs and hub.hides_sha256:
             entries[path]["xetHash"] = file.xet_hash
         elif file.lfs:
-            entries[path]["lfs"] = {"oid": file.sha256, "size": file.size, "pointerSize": 134}
+            entries[path]["lfs"] = {
+                "oid": "*" * 64 if masked else file.sha256,
+                "size": file.size,
+                "pointerSize": 134,
+            }
     return dict(sorted(entries.items()))
 
 
@@ -102,8 +106,10 @@ def validate_yaml(hub, request):
     return json_reply({"errors": errors, "warnings": []}, 400 if errors else 200)
 
 
-@route("GET", rf"{_API}(/revision/{_REVISION})?")
+@route("GET", rf"{API}(/revision/{REVISION})?")
 def model_info(hub, request, repo, revision):
+    if request.query.get("expand") == "usedStorage":
+        return {"id": repo.id, "usedStorage": hub.stored_size(repo)}
     commit = repo.at(revision or "main")
     siblings = [{"rfilename": path} for path in sorted(commit.files)]
     if request.query.get("blobs"):
@@ -117,23 +123,24 @@ def model_info(hub, request, repo, revision):
     return {"id": repo.id, "sha": commit.id, "private": repo.private, "gated": gated, "siblings": siblings}
 
 
-@route("GET", rf"{_API}/auth-check(?P<write>/write)?")
+@route("GET", rf"{API}/auth-check(?P<write>/write)?")
 def auth_check(hub, request, repo, write):
     request.require_writer() if write else request.require_access(repo)
     return {}
 
 
-@route("GET", rf"{_API}/refs")
+@route("GET", rf"{API}/refs")
 def refs(hub, request, repo):
     def listed(kind, names):
         return [{"name": name, "ref": f"refs/{kind}/{name}", "targetCommit": names[name]} for name in names]
 
-    return {"branches": listed("heads", repo.branches), "tags": listed("tags", repo.tags), "converts": []}
+    repo.listed.append({"branches": listed("heads", repo.branches), "tags": listed("tags", repo.tags)})
+    return repo.listed[max(0, len(repo.listed) - 1 - hub.refs_lag)] | {"converts": []}
 
 
-@route("GET", rf"{_API}/tree/{_REVISION}(/(?P<path>.+))?")
+@route("GET", rf"{API}/tree/{REVISION}(/(?P<path>.+))?")
 def tree(hub, request, repo, revision, path):
-    entries, prefix = _entries(hub, repo.at(revision)), f"{path}/" if path else ""
+    entries, prefix = _entries(hub, repo.at(revision), repo.gated), f"{path}/" if path else ""
     if path and path not in entries:
         raise Refusal(404, f"{path} does not exist", "EntryNotFound")
     recursive = request.query.get("recursive", "").lower() in ("true", "1")
@@ -143,13 +150,13 @@ def tree(hub, request, repo, revision, path):
     )
 
 
-@route("POST", rf"{_API}/paths-info/{_REVISION}")
+@route("POST", rf"{API}/paths-info/{REVISION}")
 def paths_info(hub, request, repo, revision):
     entries = _entries(hub, repo.at(revision))
     return [entries[path] for path in parse_qs(request.body.decode()).get("paths", []) if path in entries]
 
 
-@route("GET", rf"{_API}/commits/{_REVISION}")
+@route("GET", rf"{API}/commits/{REVISION}")
 def commits(hub, request, repo, revision):
     common = {"authors": [], "date": _DATE, "message": ""}
     return _page(
@@ -157,7 +164,7 @@ def commits(hub, request, repo, revision):
     )
 
 
-@route("POST", rf"{_API}/branch/(?P<name>[^/]+)")
+@route("POST", rf"{API}/branch/(?P<name>[^/]+)")
 def branch(hub, request, repo, name):
     request.require_writer()
     if name in repo.branches:
@@ -166,7 +173,7 @@ def branch(hub, request, repo, name):
     return {}
 
 
-@route("POST", rf"{_API}/tag/{_REVISION}")
+@route("POST", rf"{API}/tag/{REVISION}")
 def tag(hub, request, repo, revision):
     request.require_writer()
     name = request.json()["tag"]
@@ -176,7 +183,7 @@ def tag(hub, request, repo, revision):
     return {}
 
 
-@route("DELETE", rf"{_API}/tag/(?P<name>[^/]+)")
+@route("DELETE", rf"{API}/tag/(?P<name>[^/]+)")
 def delete_tag(hub, request, repo, name):
     request.require_writer()
     if repo.tags.pop(name, None) is None:
@@ -184,7 +191,7 @@ def delete_tag(hub, request, repo, name):
     return {}
 
 
-@route("POST", rf"{_API}/preupload/{_REVISION}")
+@route("POST", rf"{API}/preupload/{REVISION}")
 def preupload(hub, request, repo, revision):
     request.require_writer()
     body, files, answers = request.json(), repo.at(revision).files, []
@@ -193,6 +200,8 @@ def preupload(hub, request, repo, revision):
     for item in body["files"]:
         path = item["path"]
         answer = {"path": path, "uploadMode": "lfs" if is_large(path, item["size"]) else "regular"}
+        if hub.xet_v2 and answer["uploadMode"] == "lfs":
+            answer["uploadMode"] = "xet"
         answer["shouldIgnore"] = any(fnmatch(path, pattern) for pattern in patterns)
         if (file := files.get(path)) and not (file.lfs and hub.hides_sha256):
             answer["oid"] = file.sha256 if file.lfs else file.blob_id
@@ -203,6 +212,7 @@ def preupload(hub, request, repo, revision):
 @route("POST", rf"/{_REPO}\.git/info/lfs/objects/batch")
 def batch(hub, request, repo):
     request.require_writer()
+    hub.require_room()
     objects = request.json()["objects"]
     for item in objects:
         if item["oid"] not in repo.uploaded:
@@ -222,8 +232,8 @@ def batch(hub, request, repo):
 def upload(hub, request, repo_id, oid, part):
     if part:
         return Reply(headers={"ETag": request.stored})
-    if request.stored != oid:
-        raise Refusal(400, "The content does not have the announced SHA-256")
+    # Storage takes the client's word for the SHA-256.
+    hub.blobs.path(request.stored).replace(hub.blobs.path(oid))
     hub.repos[repo_id].uploaded.add(oid)
     return {}
 
@@ -243,7 +253,7 @@ def verify_upload(hub, request, repo):
     return {}
 
 
-@route("POST", rf"{_API}/commit/{_REVISION}")
+@route("POST", rf"{API}/commit/{REVISION}")
 def commit(hub, request, repo, revision):
     request.require_writer()
     header, *operations = (json.loads(line) for line in request.body.splitlines())
@@ -251,13 +261,18 @@ def commit(hub, request, repo, revision):
         raise Refusal(404, f"Invalid rev id: {revision}", "RevisionNotFound")
     if header["value"].get("parentCommit", repo.branches[revision]) != repo.branches[revision]:
         raise Refusal(412, "A commit has happened since. Please refresh and try again.")
+    hub.require_room()
+    if hub.commits_left == 0:
+        raise Refusal(429, "You have exceeded the commit limit. You can retry this action in about 1 hour.")
+    hub.commits_left -= 1
     files = dict(repo.at(revision).files)
     for operation in operations:
         kind, value = operation["key"], operation["value"]
         if kind == "file":
             files[value["path"]] = hub.blobs.regular(base64.b64decode(value["content"]))
         elif kind == "lfsFile":
-            sha256 = value["oid"][::-1] if value["algo"] == "xet" else value["oid"]
+            oid = value["oid"]
+            sha256 = hub.by_xet_hash.get(oid, oid[::-1]) if value["algo"] == "xet" else oid
             if sha256 not in repo.uploaded:
                 raise Refusal(400, f"An LFS pointer points to a file that does not exist: {value['path']}")
             files[value["path"]] = hub.blobs.large(sha256)
@@ -285,13 +300,15 @@ def download(hub, request, sha256):
     )
 
 
-@route("GET HEAD", rf"/{_REPO}/resolve/{_REVISION}/(?P<path>.+)")
+@route("GET HEAD", rf"/{_REPO}/resolve/{REVISION}/(?P<path>.+)")
 def resolve(hub, request, repo, revision, path):
     request.require_access(repo)
     commit = repo.at(revision)
     if path not in commit.files:
         raise Refusal(404, "Entry not found", "EntryNotFound")
     file, headers = commit.files[path], {"X-Repo-Commit": commit.id}
+    if file.lfs and hub.egress_is_spent:
+        raise Refusal(402, "This account has used up its downloads for the month", "EgressLimitReached")
     if file.lfs:
         etag = file.xet_hash if hub.hides_sha256 else file.sha256
         location = f"{hub.storage_url}/storage/{file.sha256}?signature={hub.signature}"

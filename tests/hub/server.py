@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from tests.hub import xet  # noqa: F401 (it adds routes)
 from tests.hub.routes import ROUTES, Reply, json_reply
 from tests.hub.store import Blobs, Refusal, Repo, is_large
 
@@ -62,6 +63,10 @@ class Hub:
     `fault`, if set, is asked about each request and gives None or one of:
     412, 429, 503 (as HTML) or another status; "lost" (done, with no reply); "cut" or "stall" (halfway
     through the body, if there is one); "flip" (one wrong byte in a file).
+
+    `quota` is in bytes, and `bytes_per_second` slows uploads. `refs_lag` is how many answers old the list of
+    refs is. With `xet_v2`, large files are committed by Xet's hash. `missing_routes` and `has_error_codes`
+    make it another maker's server.
     """
 
     signature = "storage-signature"
@@ -77,6 +82,13 @@ class Hub:
         self.hides_sha256 = False
         self.ignores_ranges = False
         self.rate_limit_wait = 1
+        self.quota = self.commits_left = self.bytes_per_second = math.inf
+        self.egress_is_spent = False
+        self.refs_lag = 0
+        self.xet_v2 = False
+        self.by_xet_hash = {}
+        self.missing_routes = set()
+        self.has_error_codes = True
         self.lock = threading.RLock()
         self._servers = [_Server(self, port), _Server(self, 0)]
         self.url, self.storage_url = (f"http://127.0.0.1:{server.server_port}" for server in self._servers)
@@ -126,6 +138,13 @@ class Hub:
             return self.blobs.regular(self.blobs.path(sha256).read_bytes())
         repo.uploaded.add(sha256)
         return self.blobs.large(sha256)
+
+    def stored_size(self, repo):
+        return sum(self.blobs.path(sha256).stat().st_size for sha256 in repo.uploaded)
+
+    def require_room(self):
+        if self.quota < math.inf and sum(map(self.stored_size, self.repos.values())) > self.quota:
+            raise Refusal(403, "Private repository storage limit reached, please upgrade your plan")
 
     def read(self, repo_id, path, revision="main"):
         return self.blobs.path(self.repos[repo_id].at(revision).files[path].sha256).read_bytes()
@@ -198,12 +217,13 @@ class _Handler(BaseHTTPRequestHandler):
             if not chunk:
                 raise ConnectionAbortedError
             request.received += len(chunk)
+            threading.Event().wait(len(chunk) / self.server.hub.bytes_per_second)
             yield chunk
 
     def answer(self, request, handler, match):
         hub = self.server.hub
         try:
-            if handler is None:
+            if handler is None or request.route in hub.missing_routes:
                 raise Refusal(404, f"No route for {request.method} {request.path}")
             if request.path.startswith("/storage/") and request.token:
                 raise Refusal(400, "Only one auth mechanism is allowed")
@@ -217,7 +237,7 @@ class _Handler(BaseHTTPRequestHandler):
                 return reply if isinstance(reply, Reply) else json_reply(reply)
         except Refusal as refusal:
             headers = {"X-Error-Message": str(refusal)} | (
-                {"X-Error-Code": refusal.code} if refusal.code else {}
+                {"X-Error-Code": refusal.code} if refusal.code and hub.has_error_codes else {}
             )
             return json_reply(refusal.body, refusal.status, headers)
 

@@ -77,7 +77,10 @@ class Blobs:
 
 @dataclass
 class Repo:
-    """`uploaded` holds the hashes of the large files that this repository has been given."""
+    """`uploaded` holds the hashes of the large files that this repository has been given.
+
+    `listed` has each list of refs that was made, from which a lagging Hub answers.
+    """
 
     id: str
     private: bool = False
@@ -87,6 +90,7 @@ class Repo:
     branches: dict = field(default_factory=dict)
     tags: dict = field(default_factory=dict)
     uploaded: set = field(default_factory=set)
+    listed: list = field(default_factory=list)
 
     def at(self, revision="main"):
         commit = self.commits.get(self.branches.get(revision) or self.tags.get(revision) or revision)

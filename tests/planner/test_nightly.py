@@ -7,11 +7,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import types
 from pathlib import Path
 
 import pytest
 import yaml
 
+from publisher.nightly.files import WORKFLOW_FILE, workflow_text
 from tests.hub import WRITE_TOKEN
 
 ROOT = Path(__file__).parents[2]
@@ -21,6 +23,7 @@ SETTINGS = {
     "vars.PUBLISH_SIGSTORE": "",
     "vars.PUBLISH_RUNNER_PER || 'variant'": "variant",
     "vars.PUBLISH_TRUSTED == 'true' && matrix.job.repository || ''": "",
+    "github.workspace": "",
     "secrets.HF_TOKEN": WRITE_TOKEN,
 }
 
@@ -38,7 +41,12 @@ def run_job(name, entry=None):
     with tempfile.TemporaryDirectory() as home:
         output = Path(home, "output")
         output.touch()
-        runner = {"HOME": home, "GITHUB_OUTPUT": str(output), "GITHUB_STEP_SUMMARY": str(output)}
+        runner = {
+            "PUBLISHER_CACHE": f"{home}/publisher-cache",
+            "HOME": home,
+            "GITHUB_OUTPUT": str(output),
+            "GITHUB_STEP_SUMMARY": str(output),
+        }
         runner["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         subprocess.run(["bash", "-ec", step["run"]], env=os.environ | variables | runner, check=True)
         assert not list(Path(home).glob("publisher-cache/components/*"))
@@ -86,7 +94,9 @@ def test_three_nights_send_exactly_what_changed(hub, tiny, tmp_path, monkeypatch
     assert len(hub.requests("commit")) == 3 + 2
 
     assert run_night(hub) == []
-    assert {(request.method, request.route) for request in hub.log} == {("GET", "refs"), ("GET", "resolve")}
+    assert {(request.method, request.route) for request in hub.log} == {
+        ("GET", route) for route in ("refs", "resolve", "model_info")
+    }
 
     Path("b.yaml").write_text(f"name: b\n{head}variants: {{cpu: {{precisions: {{vae_decoder: fp16}}}}}}")
     assert run_night(hub) == ["b:cpu"]
@@ -115,6 +125,54 @@ def test_no_recipe_text_is_pasted_into_a_command():
     assert not [command for command in commands if "${{" in command]
 
 
-@pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")
-def test_the_workflows_pass_actionlint():
-    subprocess.run(["actionlint", *map(str, ROOT.glob(".github/workflows/*.yml"))], cwd=ROOT, check=True)
+def test_our_own_workflow_is_the_one_that_init_writes():
+    assert (ROOT / WORKFLOW_FILE).read_text("utf-8") == workflow_text("${{ github.workspace }}", "HEAD")
+
+
+def test_only_the_default_branch_publishes_and_only_githubs_runners_are_emptied():
+    jobs = WORKFLOW["jobs"]
+    assert "github.event.repository.default_branch" in jobs["plan"]["if"]
+    assert all("plan" in job["needs"] for name, job in jobs.items() if name != "plan")
+    assert all("vars.PUBLISH_RUNNER" in job["runs-on"] for job in jobs.values())
+    deleting = [
+        step["if"] for job in jobs.values() for step in job["steps"] if "rm -rf" in step.get("run", "")
+    ]
+    assert deleting == ["runner.environment == 'github-hosted'"]
+
+
+@pytest.mark.parametrize(
+    ("url", "source"),
+    [
+        ("https://ada:SECRET@example.org/acme/publisher.git", "https://example.org/acme/publisher.git"),
+        ("ssh://git@example.org/acme/publisher", "https://example.org/acme/publisher"),
+        ("https://example.org/${{ secrets.HF_TOKEN }}", "${{ vars.PUBLISHER_SOURCE }}"),
+    ],
+)
+def test_init_sets_a_repository_up_and_loses_nothing(folder_site, monkeypatch, url, source):
+    record = json.dumps({"url": url, "vcs_info": {"commit_id": "1" * 40}})
+    installed = types.SimpleNamespace(read_text=lambda name: record)
+    monkeypatch.setattr(
+        "publisher.nightly.files.metadata", types.SimpleNamespace(distribution=lambda _: installed)
+    )
+    Path("recipes").mkdir()
+    folder_site.write_recipe(file="recipes/a.yaml")
+    Path("compose.yaml").write_text("services: {}")
+    folder_site.run("init", "--nightly")
+
+    assert yaml.safe_load(WORKFLOW_FILE.read_text())["env"]["PUBLISHER_SOURCE"] == source
+    folder_site.run("publish")
+    assert folder_site.served("") == 1
+    Path("registry.yaml").write_text("mine")
+    assert "exists" in folder_site.run("init", "--nightly", status=1).output
+    folder_site.run("init", "--nightly", "--force")
+    assert Path("registry.yaml").read_text() == "mine"
+
+
+@pytest.mark.parametrize("linter", [["zizmor", "--offline"], ["actionlint"]])
+def test_the_workflows_pass_the_linters(folder_site, linter):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    if linter == ["actionlint"] and not shutil.which("actionlint"):
+        pytest.skip("needs actionlint")
+    folder_site.run("init", "--nightly")
+    files = [WORKFLOW_FILE, *ROOT.glob(".github/workflows/*.yml")]
+    subprocess.run([shutil.which(linter[0], path=path), *linter[1:], *files], check=True)

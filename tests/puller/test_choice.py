@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 
 import pytest
@@ -67,3 +68,21 @@ def test_a_variant_for_another_machine_is_explained_before_the_download(hub_site
     said = hub_site.run("pull", "acme/demo:dml", "-o", "out").stderr
     assert said.index("pip install onnxruntime-directml") < said.index("Fetching")
     assert hub_site.revision_in("out") == 1
+
+
+def test_ctrl_c_during_a_probe_stops_the_command(monkeypatch):
+    from publisher.runtime import sessions
+    from publisher.targets import TARGETS
+
+    def start_as_native_code_does(*_):
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            raise ImportError("initialization failed") from None
+
+    monkeypatch.setattr(sessions, "_start", start_as_native_code_does)
+    monkeypatch.setattr(sessions, "_obstacles", {})
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        sessions.obstacle(TARGETS["cpu"])
+    signal.signal(signal.SIGINT, earlier)

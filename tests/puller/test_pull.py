@@ -11,6 +11,7 @@ from publisher.artifact.checksums import digest_of, entry_of
 from publisher.artifact.documents import documents_of
 from publisher.artifact.folder import read_manifest
 from publisher.errors import PublisherError, RegistryError, VerificationError
+from publisher.puller import delivery
 from publisher.registry.releases import Offer, release
 from tests.bundles import graph_reading, make_bundle, make_contents, read_tree
 
@@ -207,3 +208,40 @@ main(["verify", "out"])
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert "pip install onnxruntime" in done.stderr
     assert "OK: demo:fp32-cpu@sha256:" in done.stdout
+
+
+def test_edits_outlive_a_pull_and_another_model_is_not_replaced(site):
+    site.publish(1), site.pull(), site.publish(2)
+    edits = {"README.md": b"Mine", "unet/config.json": b"[]"}
+    for name, data in edits.items():
+        Path("out", name).write_bytes(data)
+    assert site.revision_in(site.pull()) == 2
+    assert read_tree(Path("out.edited")) == edits
+
+    site.publish(3, recipe={"name": "other"})
+    assert "another model" in site.run("pull", "other", "--from", site.to, "-o", "out", status=1).output
+    assert site.revision_in("out") == 2
+
+
+def test_a_read_only_cache_is_verified_and_not_written_to(folder_site, monkeypatch):
+    folder_site.publish()
+    folder = folder_site.pull(output=None)
+    monkeypatch.setattr(os, "access", lambda path, mode: not Path(path).is_relative_to(folder.parents[1]))
+    monkeypatch.setattr("filelock.FileLock", None)
+    assert folder_site.pull(output=None, offline=True) == folder
+    (folder / "unet/weights.pb").write_bytes(b"damaged")
+    with pytest.raises(PublisherError, match="read-only"):
+        folder_site.pull(output=None, offline=True)
+
+
+def test_a_pull_that_races_a_clean_says_that_the_release_was_removed(folder_site, monkeypatch):
+    folder_site.publish(1), folder_site.publish(2)
+    fetch = delivery.fetch
+
+    def after_a_clean(*arguments):
+        folder_site.run("clean", "releases", "--keep", 1, "--yes")
+        fetch(*arguments)
+
+    monkeypatch.setattr(delivery, "fetch", after_a_clean)
+    with pytest.raises(PublisherError, match=r"r1 was removed\. The releases are: r2"):
+        folder_site.pull(":fp32-cpu.r1")

@@ -32,10 +32,13 @@ def test_each_family_has_a_recipe_with_its_pin_and_the_old_directml_opsets(famil
     assert {14, 15} <= {variant.opset for variant in recipe.variants.values() if variant.target == "directml"}
 
 
-def test_the_catalogue_gives_each_model_a_default():
-    catalog = load_catalog(ROOT / "registry.yaml")
+@pytest.mark.parametrize(
+    ("name", "count"), [("registry.yaml", 4), ("registry-full.yaml", len(shipped.names()))]
+)
+def test_the_catalogues_give_each_model_a_default(name, count):
+    catalog = load_catalog(ROOT / name)
     recipes = catalog.load_recipes()
-    assert len(recipes) >= len(FAMILIES) + 2
+    assert len(recipes) == count
     assert all("default" in catalog.aliases_of(recipe) for recipe in recipes)
 
 

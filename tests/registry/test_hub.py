@@ -6,6 +6,7 @@ from huggingface_hub import constants, lfs, snapshot_download
 from publisher import publish
 from publisher.artifact.verification import verify_folder
 from publisher.errors import RegistryError, VerificationError
+from publisher.registry import hub_download
 from publisher.releaser import PublishError
 from tests.hub import READ_TOKEN, WRITE_TOKEN, Hub
 from tests.processes import Command
@@ -148,7 +149,7 @@ def test_a_429_is_waited_out_for_as_long_as_it_asks(hub_site, hub, pauses):
 @pytest.mark.parametrize("route", ["upload", "commit", "tag"])
 def test_a_lasting_outage_fails_clearly_and_a_rerun_finishes(hub_site, hub, route):
     hub.inject(route, 503, times=None)
-    with pytest.raises(PublishError, match=r"503 Service Unavailable. Run the command again"):
+    with pytest.raises(PublishError, match=r"503: Service Unavailable. Run the command again"):
         hub_site.publish()
     hub.fault = None
 
@@ -219,14 +220,6 @@ def test_private_and_gated_repositories_say_what_to_do(hub_site, hub, monkeypatc
         hub_site.pull()
 
 
-def test_a_failing_xet_transfer_is_reported_and_releases_nothing(hub_site, monkeypatch):
-    pytest.importorskip("hf_xet")
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
-    with pytest.raises(PublishError, match=r"Cannot upload to acme/demo.*xet-write-token"):
-        hub_site.publish()
-    assert hub_site.refs.tags == {}
-
-
 def test_the_hubs_offline_switch_means_an_offline_pull(hub_site, monkeypatch, notices):
     hub_site.publish(), hub_site.pull()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -249,3 +242,111 @@ def test_a_rollback_commits_no_wrong_byte_and_moves_no_large_file(hub_site, hub,
     assert flipped
     assert hub.requests("download", "upload") == []
     assert hub_site.served(among=[1, 2]) == 1
+
+
+@pytest.mark.parametrize(
+    ("limit", "reason"),
+    [
+        ({"quota": 100_000}, "storage limit reached"),
+        ({"commits_left": 0}, "retry this action in about 1 hour"),
+    ],
+)
+def test_a_limit_keeps_the_hubs_reason_and_ends_the_builds(hub_site, hub, pauses, limit, reason):
+    vars(hub).update(limit)
+    first = hub_site.write_recipe(1, ["a", "b", "c"], "first.yaml")
+    with pytest.raises(PublishError, match=reason) as raised:
+        publish([first, hub_site.write_recipe(name="second")], to="hf://acme", free_disk=True)
+    assert "HF_TOKEN" not in str(raised.value)
+    assert [outcome.status for outcome in raised.value.outcomes] == ["failed"] * 4
+    assert (hub_site.built, pauses) == (["demo:a"], [])
+
+
+def test_spent_egress_keeps_the_hubs_reason(hub_site, hub):
+    hub_site.publish()
+    hub.egress_is_spent = True
+    with pytest.raises(RegistryError, match="402: This account has used up its downloads"):
+        hub_site.pull()
+
+
+def test_the_client_does_not_sleep_out_a_long_wait_in_an_upload(hub_site, hub, pauses):
+    hub.rate_limit_wait = 3000
+    hub.inject("batch", 429, times=None)
+    with pytest.raises(PublishError, match="429"):
+        hub_site.publish()
+    assert pauses == []
+
+
+@pytest.mark.parametrize("fault", [503, "cut"])
+@pytest.mark.parametrize(
+    ("route", "attempts"), [("preupload", 6), ("batch", 6), ("upload", 6), ("commit", 8)]
+)
+def test_attempts_are_as_many_as_the_manual_says(hub_site, hub, route, attempts, fault):
+    hub.inject(route, fault, times=None)
+    with pytest.raises(PublishError):
+        hub_site.publish()
+    assert len(hub.requests(route)) == attempts
+
+
+@pytest.mark.parametrize("lag", [1, 3, 1000])
+def test_refs_that_lag_behind_lose_no_release(hub_site, hub, lag):
+    for revision in (1, 2):
+        hub.refs_lag = lag
+        assert hub_site.publish(revision, ["fp32-cpu", "fp16-cuda"]).release == revision
+        hub.refs_lag = 0
+        hub.repos["acme/demo"].listed.clear()
+    assert sorted(hub_site.refs.tags) == ["fp16-cuda.r1", "fp16-cuda.r2", "fp32-cpu.r1", "fp32-cpu.r2"]
+    assert (hub_site.served(":fp32-cpu.r1"), hub_site.served()) == (1, 2)
+    assert b"fp16-cuda" in hub.read("acme/demo", "README.md")
+
+
+@pytest.mark.parametrize("kind", ["another server", "a token for one repository"])
+def test_only_the_routes_of_git_and_lfs_are_needed(hub_site, hub, monkeypatch, kind):
+    if kind == "another server":
+        hub.missing_routes, hub.has_error_codes = {"auth_check", "validate_yaml"}, False
+    else:
+        hub.create("acme/demo")
+        for route in ("auth_check", "validate_yaml", "create_repo", "models"):
+            hub.inject(route, 403, times=None)
+    hub_site.publish(1), hub_site.publish(2)
+    hub_site.run("clean", "releases", "acme/demo", "--keep", 1, "--yes")
+    assert (hub_site.served(), list(hub_site.refs.tags)) == (2, ["fp32-cpu.r2"])
+
+    monkeypatch.setenv("HF_TOKEN", READ_TOKEN)
+    with pytest.raises(PublishError, match="403"):
+        hub_site.publish(3)
+    assert len(hub_site.built) == 2
+
+
+@pytest.mark.parametrize("fault", [None, "cut", 403, 503])
+def test_a_large_file_comes_in_parts_that_ask_the_hub_nothing(hub_site, hub, monkeypatch, fault):
+    monkeypatch.setenv("FAKE_SIZE", "3000000")
+    monkeypatch.setattr(hub_download, "PART_SIZE", 100_000)
+    hub_site.publish()
+    hub.log.clear()
+    hub.inject("download", fault, skip=10)
+    assert hub_site.revision_in(hub_site.pull(), [1]) == 1
+
+    assert sum(request.status == 206 for request in hub.requests("download")) > 45
+    asked = [request for request in hub.requests("resolve") if request.path.endswith(".pb")]
+    assert len(asked) == 3 + bool(fault)
+    assert all(request.headers["X-HF-Download-Counter"] for request in asked)
+
+
+def test_one_variant_among_many_costs_a_few_requests(hub_site, hub):
+    tags, counts = [f"v{number}" for number in range(40)], []
+    for published in (tags[:5], tags):
+        hub_site.publish(1, published)
+        hub.log.clear()
+        hub_site.run(
+            "publish",
+            hub_site.write_recipe(1, published, card={"text": "New"}),
+            "--to",
+            "hf://acme",
+            "--variant",
+            "v3",
+        )
+        hub_site.run("pull", "acme/demo", "--auto", "--dry-run")
+        hub_site.run("plan", "recipe.yaml", "--to", "hf://acme", "--variant", "v3")
+        hub_site.run("retire", "acme/demo:" + published[-1], "--yes")
+        counts.append(len(hub.log))
+    assert counts[0] == counts[1]

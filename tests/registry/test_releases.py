@@ -1,5 +1,7 @@
 """The life of a variant, the same in every kind of registry."""
 
+import errno
+import shutil
 import threading
 from pathlib import Path
 
@@ -7,6 +9,7 @@ import pytest
 
 from publisher import builder, publish
 from publisher.errors import RegistryError, VerificationError
+from publisher.registry.folder import FolderRegistry
 from publisher.releaser import PublishError
 from tests import fake_builder
 from tests.publishing import Site
@@ -236,3 +239,48 @@ def test_a_variant_goes_up_while_the_next_is_built(hub_site, monkeypatch):
     monkeypatch.setattr(builder, "build_bundles", announcing_the_second)
     hub_site.publish(1, ["fp32-cpu", "fp16-cuda"])
     assert hub_site.refs.tags.keys() == {"fp32-cpu.r1", "fp16-cuda.r1"}
+
+
+def test_the_overview_says_where_variants_differ_in_lineage(site):
+    site.publish(1, ["a", "b", "c"]), site.publish(2, ["b"])
+    card = site.repository.read(site.refs.branches["main"], "README.md").decode()
+    first, second = card.partition("The variants differ")[2].split("`b`, under")
+    assert "`a`, `c`, under" in first
+    assert (f"{1:040x}" in first, f"{2:040x}" in first, f"{2:040x}" in second) == (True, False, True)
+
+
+def test_a_licence_of_its_own_gets_a_name_and_a_link_without_a_build(site):
+    site.publish()
+    terms = {"license": "other", "license_name": "Fair AI 1.0", "license_link": "https://example.org/faipl"}
+    assert site.publish(recipe=terms).status == "updated"
+    for branch in ("main", "fp32-cpu"):
+        card = site.repository.read(site.refs.branches[branch], "README.md").decode()
+        assert "license: other\nlicense_name: fair-ai-1.0\nlicense_link: https://example.org/faipl\n" in card
+
+
+def test_cleaning_frees_a_disk_that_has_no_byte_left(folder_site, monkeypatch):
+    folder_site.publish(1), folder_site.publish(2)
+    blobs, usage, write = Path("registry/demo/blobs"), shutil.disk_usage("."), FolderRegistry._write
+    capacity = sum(blob.stat().st_size for blob in blobs.iterdir())
+
+    def disk_usage(_):
+        return usage._replace(free=capacity - sum(blob.stat().st_size for blob in blobs.iterdir()))
+
+    def write_if_there_is_room(*arguments):
+        if disk_usage(None).free <= 0:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", disk_usage)
+        patch.setattr(FolderRegistry, "_write", write_if_there_is_room)
+        folder_site.run("clean", "releases", "--keep", 1, "--yes")
+    assert disk_usage(None).free > 50_000
+    assert (folder_site.served(), list(folder_site.refs.tags)) == (2, ["fp32-cpu.r2"])
+
+
+def test_a_folder_of_other_blobs_is_not_taken_for_a_registry(folder_site):
+    Path("registry/demo/blobs").mkdir(parents=True)
+    Path("registry/demo/blobs", "a" * 64).write_text("mine")
+    with pytest.raises(PublishError, match="holds other files"):
+        folder_site.publish()

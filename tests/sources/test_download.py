@@ -80,3 +80,18 @@ def test_a_wrong_download_is_refused_and_not_kept(remote, link, empty_cache, nam
         opened(source)
     assert "hunter2" not in "".join(traceback.format_exception(failure.value))
     assert not list(empty_cache.glob("downloads/*/download"))
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("https://a.org/s/SECRET/my%20mix.safetensors?SECRET#SECRET", "my%20mix.safetensors"),
+        ("https://u:SECRET@a.org/SECRET;SECRET/a.ckpt;SECRET", "a.ckpt"),
+        ("https://a.org/d/SECRET", "download"),
+        ("https://a.org/d/eyJSECRET.SECRET.SECRET", "download"),
+    ],
+)
+def test_of_a_link_only_the_host_and_the_files_name_are_published(url, shown):
+    assert (
+        sources.pin(recipe_of({"url": url, "sha256": "a" * 64})).source.name == f"https://a.org/.../{shown}"
+    )

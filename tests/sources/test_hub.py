@@ -1,9 +1,11 @@
+import json
 from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
 
 from publisher import events, sources
+from publisher.cache import cache_area, key_of
 from publisher.errors import SourceError
 from tests import models
 from tests.sources.support import assert_same_weights, opened, original_vae, recipe_of, save
@@ -106,3 +108,26 @@ def test_a_malformed_token_is_not_shown(remote, monkeypatch):
     with pytest.raises(SourceError, match="Check HF_TOKEN") as failure:
         opened({"repo": REPO})
     assert "secret" not in str(failure.value)
+
+
+def test_a_gated_source_builds_once_its_terms_are_accepted(remote, tiny):
+    source = {"repo": REPO, "revision": remote.seed(REPO, tiny("vae"), gated=True)}
+    with pytest.raises(SourceError, match="is gated"):
+        opened(source)
+    remote.repos[REPO].gated = False
+    assert_same_weights(opened(source), opened(tiny("vae")))
+
+    # Version 0.1.0 kept the listing that it got before.
+    memo = cache_area("listings") / key_of(REPO, source["revision"])
+    masked = {
+        path: [size, sha256 and "*" * 64] for path, (size, sha256) in json.loads(memo.read_text())[1].items()
+    }
+    memo.write_text(json.dumps([key_of(masked), masked]))
+    assert_same_weights(opened(source), opened(tiny("vae")))
+
+
+def test_a_refused_download_keeps_the_hubs_reason(remote, tiny):
+    remote.seed(REPO, tiny("vae"))
+    remote.egress_is_spent = True
+    with pytest.raises(SourceError, match="used up its downloads"):
+        opened({"repo": REPO})

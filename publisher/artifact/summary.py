@@ -1,0 +1,34 @@
+"""The little that the overview card and `pull --auto` need to know of a variant."""
+
+from typing import Self
+
+from publisher.artifact.manifest import LICENSE_FIELDS, Manifest, Record
+from publisher.cache import key_of
+from publisher.recipe.spec import Variant
+
+STAND_IN = "the CPU as a stand-in"
+
+
+class Summary(Record):
+    """`checked_on` names where its checks ran. `origins` is equal for variants of one lineage and licence."""
+
+    tag: str
+    variant: Variant
+    size: int
+    minimum_onnxruntime: str | None
+    repacked: bool
+    checked_on: tuple[str, ...]
+    origins: str
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> Self:
+        checks = [record.check for record in manifest.components.values() if record.check]
+        return cls(
+            tag=manifest.tag,
+            variant=manifest.variant,
+            size=sum(entry.size for entry in manifest.files.values()),
+            minimum_onnxruntime=manifest.minimum_onnxruntime,
+            repacked=manifest.repacked,
+            checked_on=tuple(sorted({check.provider if check.native else STAND_IN for check in checks})),
+            origins=key_of(manifest.model_dump(mode="json", include={"lineage", "notes", *LICENSE_FIELDS})),
+        )

@@ -1,0 +1,1 @@
+"""Setting a repository up to publish each night."""

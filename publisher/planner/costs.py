@@ -1,0 +1,136 @@
+"""What a publish will send and what it needs, estimated before anything is downloaded."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from publisher.artifact.documents import CARD, CHECKSUMS, LEDGER, MANIFEST, SIGNATURE
+from publisher.checkpoint import SAMPLING_FILE, SCHEDULER_FILE
+from publisher.families import NETWORK_OF, TOKENIZER_OF, ComponentName
+from publisher.planner.cards import has_own_license
+from publisher.planner.decisions import Decision
+from publisher.recipe.spec import CheckLevel, Recipe, Variant
+from publisher.sources import layout
+from publisher.sources.estimate import SourceEstimate, estimate
+from publisher.targets import TARGETS
+
+FREE_PRIVATE_STORAGE = 100 * 10**9
+
+# int8 keeps its sensitive layers in fp32.
+_BYTES_PER_PARAMETER = {"fp32": 4, "fp16": 2, "int8": 1.2}
+_TOKENIZER_FILES = ("merges.txt", "special_tokens_map.json", "tokenizer_config.json", "vocab.json")
+# Peak memory in bytes, from the builds in docs/benchmarks.md.
+_UNCHECKED_MEMORY = 1.1e9
+_CHECKS_MEMORY = 0.9e9
+_CHECKS_BYTES_PER_PARAMETER = {"fp32": 4, "fp16": 2.7, "int8": 2.7}
+# A sample or a full check runs the whole graph at the native size, where the CPU widens fp16 to fp32.
+_NATIVE_MEMORY = 3e9
+_NATIVE_BYTES_PER_PARAMETER = 4.7
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of one build, in bytes.
+
+    `download` is the source's, which the builds of a model share. `upload` leaves out the files that another
+    variant has too. `memory` and `disk` are what a machine that does only this build needs.
+    """
+
+    download: int
+    upload: int
+    memory: int
+    disk: int
+
+
+def _sizes(recipe: Recipe, variant: Variant, source: SourceEstimate) -> dict[ComponentName, float]:
+    """The bytes of each component that the variant has."""
+    wanted = layout.networks_wanted(recipe)
+    return {
+        name: count * _BYTES_PER_PARAMETER[variant.precision_of(name)]
+        for name, count in source.parameters.items()
+        if NETWORK_OF[name] in wanted and name in (recipe.components or NETWORK_OF)
+    }
+
+
+def weights_key(tag: str, variant: Variant, component: ComponentName) -> tuple[object, ...]:
+    """Equal for the variants of one recipe in which the component has the same weights file."""
+    precision = variant.precision_of(component)
+    if precision == "int8" or variant.format == "openvino":
+        return component, tag
+    kept = [one for one in variant.keep_fp32 if precision != "fp32" and one.partition(".")[0] == component]
+    arrangement = TARGETS[variant.target].weights_layout(NETWORK_OF[component], precision, variant.opset)
+    return component, precision, *kept, *arrangement
+
+
+def _memory(recipe: Recipe, variant: Variant, source: SourceEstimate, check: CheckLevel) -> float:
+    sizes = _sizes(recipe, variant, source)
+    # OpenVINO holds a whole graph to convert it.
+    needs = [_UNCHECKED_MEMORY + (variant.format == "openvino") * max(sizes.values(), default=0)]
+    for name in sizes if check != "none" or variant.precision == "int8" else ():
+        count = source.parameters[name]
+        needs.append(_CHECKS_MEMORY + count * _CHECKS_BYTES_PER_PARAMETER[variant.precision_of(name)])
+        if (
+            check == "full"
+            or variant.size
+            or variant.format == "openvino"
+            or any(not sample.size for sample in recipe.samples)
+        ):
+            needs.append(_NATIVE_MEMORY + count * _NATIVE_BYTES_PER_PARAMETER)
+    return max(needs)
+
+
+def costs_of(decisions: Sequence[Decision], check: CheckLevel) -> dict[str, Cost]:
+    """The cost of each build among the decisions for one model, by tag."""
+    builds = [decision for decision in decisions if decision.action == "build"]
+    if not builds:
+        return {}
+    recipe, lineage = builds[0].model.recipe, builds[0].lineage
+    assert lineage is not None
+    source, costs = estimate(recipe, lineage), {}
+    stored = {
+        weights_key(decision.tag, recipe.variants[decision.tag], name)
+        for decision in decisions
+        if decision.same_inputs
+        for name in source.parameters
+    }
+    for tag in (decision.tag for decision in builds):
+        variant = recipe.variants[tag]
+        sizes = _sizes(recipe, variant, source)
+        files = {weights_key(tag, variant, name): size for name, size in sizes.items()}
+        # IR is converted from an ONNX graph, which stays beside it.
+        written = sum(sizes.values()) * (2 if variant.format == "openvino" else 1)
+        costs[tag] = Cost(
+            download=source.download,
+            upload=round(sum(size for key, size in files.items() if key not in stored)),
+            memory=round(_memory(recipe, variant, source, check)),
+            disk=round(source.download + written),
+        )
+        stored |= files.keys()
+    return costs
+
+
+def files_sent(decision: Decision, check: CheckLevel, *, signed: bool) -> tuple[str, ...]:
+    """Every file that acting on the decision may send. Only the build knows whether it needs some of them."""
+    recipe, head = decision.model.recipe, decision.head
+    if decision.action == "card" and head:
+        return CARD, *([] if has_own_license(decision.model, head.manifest) else [MANIFEST]), LEDGER
+    if decision.action != "build" or decision.lineage is None:
+        return ()
+    variant, source = recipe.variants[decision.tag], estimate(recipe, decision.lineage)
+    sizes, files = _sizes(recipe, variant, source), list(source.licences)
+    for name, size in sizes.items():
+        count = math.ceil(size / recipe.shard_size)
+        weights = "weights.pb" if count == 1 else "weights-*-of-*.pb"
+        weights = "openvino_model.bin" if variant.format == "openvino" else weights
+        files += [f"{name}/{file}" for file in ("config.json", variant.graph_file, weights)]
+    if "unet" in source.parameters:
+        files += [layout.INDEX, SCHEDULER_FILE, f"{SAMPLING_FILE} (if the model has settings)"]
+        files += ["feature_extractor/preprocessor_config.json"] if "safety_checker" in sizes else []
+    for folder in (TOKENIZER_OF[name] for name in source.parameters if name in TOKENIZER_OF):
+        files += [f"{folder}/{file}" for file in _TOKENIZER_FILES]
+        files.append(f"{folder}/added_tokens.json (if it has textual inversions)")
+    for number, sample in enumerate(recipe.samples if check != "none" else (), 1):
+        origin = f"a copy of {sample.image}" if sample.image else "if it starts from a test pattern"
+        files += [f"samples/{number}-{role}.png" for role in ("picture", "reference")]
+        files.append(f"samples/{number}-original.png ({origin})")
+    return (*sorted(files), CARD, CHECKSUMS, MANIFEST, LEDGER, *([SIGNATURE] if signed else []))
