@@ -22,10 +22,11 @@ stderr: bars on a terminal, and a line for each step in a log.
 | Variable | Meaning |
 |---|---|
 | `PUBLISHER_CACHE` | The cache's folder. Default: the system's cache folder for the user. |
+| `PUBLISHER_CACHE_SIZE` | Its [size limit](files.md#the-cache). Default: 30GB. |
 | `PUBLISHER_DEBUG` | Set to 1 to see the traceback of a failure. |
-| `PUBLISHER_TIMEOUT` | Seconds to wait for the Hub to answer. |
+| `PUBLISHER_TIMEOUT` | Seconds of silence after which a transfer counts as stalled. Default: 60. |
 | `PUBLISHER_SIGN_KEY`, `PUBLISHER_KEY_PASSWORD`, `PUBLISHER_SIGSTORE` | [Signing](registry.md). |
-| `HF_TOKEN`, `HF_ENDPOINT`, `HF_HUB_OFFLINE` | As huggingface_hub reads them. |
+| `HF_TOKEN`, `HF_ENDPOINT`, `HF_HUB_OFFLINE`, `HF_HUB_DISABLE_XET` | As huggingface_hub reads them. |
 """
 
 

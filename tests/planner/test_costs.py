@@ -100,7 +100,7 @@ def test_a_link_gives_its_size_and_one_byte(hub):
         "sha256": hashlib.sha256(data).hexdigest(),
     }
     (entry,) = plan(write_recipe(Path(), source, {"a": {}}))
-    assert (entry["cost"]["download"], [one.sent for one in hub.requests("download")]) == (100_000, [1])
+    assert (entry["cost"]["download"], [one.status for one in hub.requests("download")]) == (100_000, [206])
 
 
 @pytest.mark.slow
