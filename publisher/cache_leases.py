@@ -32,8 +32,8 @@ class Lease:
     def collecting(self) -> Iterator[None]:
         """Take each entry that `hold` is called with meanwhile."""
         if self._list is None:
+            self._cleanup.enter_context(locked(cache_area("locks") / f"{self.name}.lock"))
             self._list = cache_area("locks") / f"{self.name}.lease"
-            self._cleanup.enter_context(locked(self._list.with_suffix(".lock")))
             self._cleanup.callback(self._list.unlink, missing_ok=True)
         _collecting.append(self)
         try:
@@ -54,6 +54,8 @@ def _name_of(entry: Path) -> str:
 
 def hold(entry: Path) -> None:
     """Keep the entry, whether or not it exists yet, until the leases that are collecting have ended."""
+    if not _collecting:
+        return
     # A removal has this lock from its last look at the leases until the entry is gone.
     with entry_lock(entry):
         for lease in tuple(_collecting):

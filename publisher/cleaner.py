@@ -17,6 +17,7 @@ from publisher.cache_entries import REBUILDABLE, Entry, entries_in, remove_entry
 from publisher.cache_leases import is_held
 from publisher.errors import VerificationError
 from publisher.puller.copies import ARTIFACTS, NOTES
+from publisher.registry.overview import update_overview
 from publisher.registry.reference import release_tag
 from publisher.registry.removal import expendable, remove_releases
 from publisher.registry.repository import Repository
@@ -88,5 +89,8 @@ def release_removal(repository: Repository, keep: int) -> Removal | None:
             if numbers:
                 remove_releases(repository, tag, numbers)
         registry.collect_garbage(model)
+        # Its index names each branch's commit. Its own last commit is then garbage too.
+        if tags and update_overview(repository):
+            registry.collect_garbage(model)
 
     return Removal(str(repository), tags, size, carry_out) if tags or size else None

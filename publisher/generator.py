@@ -1,6 +1,8 @@
 """From a reference or a folder to a model that can run here, and to a pipeline."""
 
+import weakref
 from collections.abc import Callable
+from contextlib import ExitStack, nullcontext, suppress
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,6 +11,7 @@ from publisher.artifact.documents import MANIFEST
 from publisher.artifact.folder import held_components, read_manifest
 from publisher.artifact.tasks import Task, own_task, require_task
 from publisher.artifact.verification import refuse, verify_folder
+from publisher.cache_leases import Lease
 from publisher.errors import PublisherError, require_extra
 from publisher.puller import pull
 from publisher.puller.choice import obstacle_to
@@ -35,14 +38,20 @@ def open_model(
     is_folder = Path(given).is_dir() and (source is None or (Path(given) / MANIFEST).is_file())
     if not is_folder and (given.startswith((".", "/", "~")) or "\\" in given):
         raise PublisherError(f"There is no artifact's folder at {given}.")
-    folder = (
-        Path(given) if is_folder else pull(given, source=source, offline=offline, runnable=device is None)
-    )
+    lease = Lease()
+    with ExitStack() as stack:
+        # Graphs are loaded when they are first needed. Nobody can clean a cache that is read-only.
+        with suppress(OSError):
+            stack.enter_context(nullcontext() if is_folder else lease.collecting())
+        folder = (
+            Path(given) if is_folder else pull(given, source=source, offline=offline, runnable=device is None)
+        )
     manifest = read_manifest(folder)
     whole = f"{source}/{given}" if source and source.startswith(_HUB) and "/" not in given else given
     namespace = "" if is_folder else "".join(whole.removeprefix(_HUB).rpartition("/")[:2])
     reference = f"{namespace}{manifest.name}:{manifest.tag}@{manifest.digest}"
     model = Model(folder.resolve(), manifest, held_components(folder, manifest), reference, device)
+    weakref.finalize(model, lease.end)
     if cause := (model.device_obstacle() if device else obstacle_to(manifest)):
         raise PublisherError(f"{manifest.name}:{manifest.tag} cannot run on this machine. {cause}")
     if is_folder:
@@ -86,4 +95,6 @@ def load_pipeline(
     require_task(model.manifest, task, model.held)
     from publisher.runtime.pipelines import Choices, assemble
 
-    return assemble(model, model.components(), task, Choices(scheduler, spacing, sigmas, weighted))
+    pipeline = assemble(model, model.components(), task, Choices(scheduler, spacing, sigmas, weighted))
+    pipeline._artifact = model  # Its files stay in the cache for as long as it lives.
+    return pipeline

@@ -23,11 +23,11 @@ from publisher.planner.decisions import inputs_of
 from publisher.recipe.spec import CheckLevel
 from publisher.registry.branch import settle
 from publisher.registry.comparison import compare_manifests
+from publisher.registry.index import INDEX
 from publisher.registry.interface import LimitError
 from publisher.registry.overview import update_overview
 from publisher.registry.reference import Destination
 from publisher.registry.releases import Offer, describe, release
-from publisher.registry.repository import INDEX
 
 Status = Literal["released", "updated", "unchanged", "planned", "failed"]
 
@@ -103,7 +103,7 @@ def publish(
     settings = _Settings(check, rebuild, signer, free_disk)
     if dry_run:
         for group in work:
-            outcomes += _dry_run(group, settings, overview)
+            outcomes += _dry_run(group, settings, overview, replace_card)
     else:
         # All access is proved first, so that a refusal is not heard of only after an hour of building.
         for group in [_permitted(group) for group in work]:
@@ -148,7 +148,9 @@ def _foreseen(decision: Decision) -> Outcome:
     return _outcome(decision, "failed" if decision.action == "fail" else "unchanged", decision.reason)
 
 
-def _dry_run(decisions: list[Decision], settings: _Settings, overview: bool) -> list[Outcome]:
+def _dry_run(
+    decisions: list[Decision], settings: _Settings, overview: bool, replace_card: bool
+) -> list[Outcome]:
     model, outcomes = decisions[0].model, []
     for decision in decisions:
         try:
@@ -156,7 +158,13 @@ def _dry_run(decisions: list[Decision], settings: _Settings, overview: bool) -> 
             outcomes.append(replace(_foreseen(decision), files=files))
         except (PublisherError, OSError) as error:
             outcomes.append(_outcome(decision, "failed", str(error)))
-    if overview and any(outcome.status == "planned" for outcome in outcomes):
+    try:
+        is_behind = overview and update_overview(
+            model.repository, model.aliases, replace_card=replace_card, dry_run=True
+        )
+    except (PublisherError, OSError) as error:
+        return [*outcomes, Outcome(model.recipe.name, OVERVIEW, "failed", str(error))]
+    if is_behind or (overview and any(outcome.status == "planned" for outcome in outcomes)):
         outcomes.append(
             Outcome(model.recipe.name, OVERVIEW, "planned", "the main branch", files=(CARD, INDEX))
         )

@@ -1,5 +1,6 @@
 """The cache shares its folder with other files and other commands, and stays under its limit."""
 
+import gc
 import json
 import os
 import shutil
@@ -129,3 +130,25 @@ def test_a_killed_command_holds_nothing(tiny, empty_cache, tmp_path):
     assert (command.wait(), len(list(empty_cache.glob("locks/*.lease")))) == (137, 1)
     clean()
     assert list(empty_cache.glob("components/*")) == []
+
+
+def test_a_download_that_is_over_the_limit_goes_once_it_is_built(tiny, empty_cache, monkeypatch):
+    monkeypatch.setenv("PUBLISHER_CACHE_SIZE", "1MB")
+    archive = shutil.make_archive("pipeline", "zip", tiny("sd15"))
+    publisher.publish(write_recipe(Path(), archive, {"a": {}}), check="none")
+    assert sum(map(len, read_tree(empty_cache).values())) <= 10**6
+
+
+def test_a_pulled_artifact_stays_while_a_pipeline_has_it(tiny):
+    publisher.publish(write_recipe(Path(), tiny("sd15"), {"a": {}}), check="none")
+    folder = publisher.pull("tiny:a")
+    os.utime(folder, (0, 0))
+    publisher.pull("tiny:a", offline=True)
+    assert clean("--pulled", "--unused", "30") == {}
+
+    pipeline = publisher.load_pipeline("tiny:a")
+    gc.collect()
+    assert "artifacts" not in clean("--pulled")
+    del pipeline
+    gc.collect()
+    assert "artifacts" in clean("--pulled")

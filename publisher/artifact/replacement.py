@@ -7,8 +7,6 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import xxhash
-
 from publisher import events
 from publisher.artifact.bundle import Bundle
 from publisher.artifact.checksums import entry_of, has_content, sha256sums
@@ -31,12 +29,12 @@ from publisher.artifact.manifest import Manifest
 from publisher.artifact.staging import Staging, copy_access, staging
 from publisher.errors import PublisherError, VerificationError
 
-# A built folder has no release.json to vouch for its card and manifest, so the card ends in their hash.
-_SEAL = re.compile(rb"\n<!-- publisher [0-9a-f]{32} -->\n\Z")
+# A built folder has no release.json to vouch for its card and manifest, so the card ends in their hashes.
+_SEAL = re.compile(rb"\n<!-- publisher [0-9a-f]{32} (?P<manifest>[0-9a-f]{32}) -->\n")
 
 
 def _sealed(card: bytes, manifest: bytes) -> bytes:
-    return card + f"\n<!-- publisher {xxhash.xxh3_128_hexdigest(manifest + card)} -->\n".encode()
+    return card + f"\n<!-- publisher {entry_of(card).xxh3} {entry_of(manifest).xxh3} -->\n".encode()
 
 
 def _listed(paths: list[str]) -> str:
@@ -77,10 +75,15 @@ def edited_files(folder: Path, intact: Collection[str] = ()) -> list[str]:
     with suppress(VerificationError):
         expected |= decode(Ledger, read_document(folder, LEDGER) or b"", LEDGER).documents
         proven.add(LEDGER)
-    card = read_document(folder, CARD) or b""
-    if card == _sealed(_SEAL.sub(b"", card), read_document(folder, MANIFEST) or b""):
-        proven |= {CARD, MANIFEST}
+    card, listing = (read_document(folder, name) or b"" for name in (CARD, MANIFEST))
+    seal = _SEAL.search(card)
+    vouched = expected[MANIFEST].xxh3 if MANIFEST in expected else seal and seal["manifest"].decode()
     present = {*expected, *DOCUMENTS} & files_in(folder)
+    if vouched == entry_of(listing).xxh3:
+        proven |= {MANIFEST, CARD} if card == _sealed(_SEAL.sub(b"", card), listing) else {MANIFEST}
+    elif vouched:
+        # A manifest that was edited may have been made to fit edited files.
+        return sorted(present - proven)
     return sorted(
         path
         for path in present - proven

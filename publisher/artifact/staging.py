@@ -56,10 +56,23 @@ class Staging:
                         target.replace(self.retired / path)
                 self.retired.rename(self.destination)
             raise
+        for new in (self.destination, *self.destination.rglob("*")) if hasattr(os, "chown") else ():
+            # A file may be new, and its group one that this user cannot give.
+            with suppress(OSError):
+                _keep_mode_and_group(new, (self.retired / new.relative_to(self.destination)).lstat())
+
+
+def _keep_mode_and_group(path: Path, old: os.stat_result) -> None:
+    if stat.S_IFMT(old.st_mode) != stat.S_IFMT(path.lstat().st_mode):
+        return
+    # In a setgid folder, new files are meant to have that folder's group.
+    if not path.parent.stat().st_mode & stat.S_ISGID or path.is_dir():
+        os.chown(path, -1, old.st_gid)
+    path.chmod(stat.S_IMODE(old.st_mode))
 
 
 def copy_access(original: Path, folder: Path) -> None:
-    """Give an empty folder the owner, group, mode and access lists of another. Its files inherit them."""
+    """Give an empty folder the owner, group, mode and access lists of another, and keep it writable."""
     status = original.stat()
     if hasattr(os, "chown"):
         with suppress(PermissionError):  # Only root may give a folder away.
@@ -90,6 +103,8 @@ def staging(destination: Path, key: str | None) -> Iterator[Staging]:
             f"{destination} is a mount point or holds the current folder, so it cannot be replaced all at "
             "once. Name a new folder inside it."
         )
+    if is_read_only(destination):
+        raise PublisherError(f"{destination} is read-only, or lies in such a folder. Name another folder.")
     area, lock = (destination.with_name(f".{destination.name}.partial{end}") for end in ("", ".lock"))
     stage = Staging(destination, area / (key or "build"), area / "retired")
     with locked(lock):
@@ -107,6 +122,10 @@ def staging(destination: Path, key: str | None) -> Iterator[Staging]:
             for empty in (stage.folder, area):
                 with suppress(OSError):
                     empty.rmdir()
+
+
+def is_read_only(folder: Path) -> bool:
+    return folder.is_dir() and not (os.access(folder, os.W_OK) and os.access(folder.parent, os.W_OK))
 
 
 def is_staging_area(folder: Path) -> bool:

@@ -36,12 +36,15 @@ def _assembler(
     size_limit()  # A wrong one is refused before the build.
     from publisher.builder.assembly import Assembler
 
-    with Lease() as lease:
-        with lease.collecting():
+    with Lease() as named, ExitStack() as stack:
+        with named.collecting():
             cache = cache_root().resolve()
             for file in sources.local_files(recipe):
                 if file.is_relative_to(cache):
                     hold(cache.joinpath(*file.relative_to(cache).parts[:2]))
+        # In the end what was fetched may go too. A path that the recipe names could not be fetched again.
+        stack.callback(trim)
+        with stack.enter_context(Lease()).collecting():
             checkpoint = sources.open_checkpoint(recipe, lineage)
         yield Assembler(recipe, lineage, checkpoint, check, Staleness(rebuild))
 

@@ -2,6 +2,7 @@
 
 import click
 
+from publisher import events
 from publisher.cli import registry_options as shared
 from publisher.cli.options import json_option
 from publisher.cli.render import confirmed, echo, print_json
@@ -33,6 +34,7 @@ def command(
       publisher retire acme/sd15-onnx:fp16-directml-opset14 --replaced-by fp16-directml
       publisher retire sd15-onnx:int8-cpu --from registry --yes
     """
+    from publisher.registry.listing import aliases_of
     from publisher.registry.removal import require_replacement, retire
     from publisher.registry.repository import locate
 
@@ -44,6 +46,10 @@ def command(
     if head.tag.lower() != reference.tag.lower():
         raise PublisherError(f"{reference.tag} is an alias. Remove it from registry.yaml, or retire {name}.")
     replacement = require_replacement(head, replaced_by)
+    if not replacement and (aliases := aliases_of(head)):
+        events.notice(
+            f"Pulls by {' and '.join(aliases)} will fail too, unless --replaced-by moves those aliases."
+        )
     if not dry_run:
         if not (yes or confirmed(f"Stop offering {name}?")):
             raise PublisherError("Nothing was retired. Answer yes, or give --yes.")

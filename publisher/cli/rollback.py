@@ -28,9 +28,10 @@ def command(ref: str, source: str | None, dry_run: bool, as_json: bool) -> None:
       publisher rollback 'acme/sd15-onnx:fp16-*'
       publisher rollback acme/sd15-onnx --dry-run
     """
+    from publisher.registry.branch import require_free_name
     from publisher.registry.overview import update_overview
     from publisher.registry.repository import locate
-    from publisher.registry.rollback import release_before, releases_before, roll_back
+    from publisher.registry.rollback import releases_before, roll_back, step_back
 
     patterned = re.fullmatch(r"(.+):([^:/]*[*?[][^:/]*)", ref.strip())
     repository, reference = locate(patterned[1] if patterned else ref, source)
@@ -41,10 +42,11 @@ def command(ref: str, source: str | None, dry_run: bool, as_json: bool) -> None:
         raise click.UsageError("A pattern follows the model's name, as in 'acme/sd15-onnx:fp16-*'.")
     else:
         target = repository.resolve(reference)
-        targets = [target if reference.number is not None or reference.digest else release_before(target)]
+        targets = [target if reference.number is not None or reference.digest else step_back(target)]
     moves = []
     for target in targets:
         before, release = repository.variant(target.tag, pinned=True).ledger, target.ledger.release
+        require_free_name(repository, target.tag, None)
         if not dry_run:
             roll_back(target)
         name, was, now = f"{repository}:{target.tag}", before.current, release.number

@@ -21,11 +21,11 @@ _BYTES_PER_PARAMETER = {"fp32": 4, "fp16": 2, "int8": 1.2}
 _TOKENIZER_FILES = ("merges.txt", "special_tokens_map.json", "tokenizer_config.json", "vocab.json")
 # Peak memory in bytes, from the builds in docs/benchmarks.md.
 _UNCHECKED_MEMORY = 1.1e9
-_CHECKS_MEMORY = 0.9e9
-_CHECKS_BYTES_PER_PARAMETER = {"fp32": 4, "fp16": 2.7, "int8": 2.7}
-# A sample or a full check runs the whole graph at the native size, where the CPU widens fp16 to fp32.
-_NATIVE_MEMORY = 3e9
-_NATIVE_BYTES_PER_PARAMETER = 4.7
+_CHECKS_MEMORY = 1.4e9
+_CHECKS_BYTES_PER_PARAMETER = {"fp32": 4, "fp16": 2.5, "int8": 2.5}
+# More where the whole graph runs at its native size, or where the CPU runs fp16 by widening it to fp32.
+_WHOLE_MEMORY = 3e9
+_WHOLE_BYTES_PER_PARAMETER = {"onnx": 4.7, "openvino": 6.4}
 
 
 @dataclass(frozen=True)
@@ -66,16 +66,13 @@ def _memory(recipe: Recipe, variant: Variant, source: SourceEstimate, check: Che
     sizes = _sizes(recipe, variant, source)
     # OpenVINO holds a whole graph to convert it.
     needs = [_UNCHECKED_MEMORY + (variant.format == "openvino") * max(sizes.values(), default=0)]
+    is_native_size = check == "full" or variant.size or any(not sample.size for sample in recipe.samples)
     for name in sizes if check != "none" or variant.precision == "int8" else ():
-        count = source.parameters[name]
-        needs.append(_CHECKS_MEMORY + count * _CHECKS_BYTES_PER_PARAMETER[variant.precision_of(name)])
-        if (
-            check == "full"
-            or variant.size
-            or variant.format == "openvino"
-            or any(not sample.size for sample in recipe.samples)
-        ):
-            needs.append(_NATIVE_MEMORY + count * _NATIVE_BYTES_PER_PARAMETER)
+        count, precision = source.parameters[name], variant.precision_of(name)
+        needs.append(_CHECKS_MEMORY + count * _CHECKS_BYTES_PER_PARAMETER[precision])
+        is_widened = precision == "fp16" and variant.target in ("cpu", "generic")
+        if is_native_size or is_widened or variant.format == "openvino":
+            needs.append(_WHOLE_MEMORY + count * _WHOLE_BYTES_PER_PARAMETER[variant.format])
     return max(needs)
 
 
@@ -129,6 +126,9 @@ def files_sent(decision: Decision, check: CheckLevel, *, signed: bool) -> tuple[
     for folder in (TOKENIZER_OF[name] for name in source.parameters if name in TOKENIZER_OF):
         files += [f"{folder}/{file}" for file in _TOKENIZER_FILES]
         files.append(f"{folder}/added_tokens.json (if it has textual inversions)")
+    if source.may_be_archive:
+        others = ("LICENSE*", "LICENCE*", "NOTICE*", "feature_extractor/*", "safety_checker/*")
+        files += [f"{pattern} (if the source is an archive that has it)" for pattern in others]
     for number, sample in enumerate(recipe.samples if check != "none" else (), 1):
         origin = f"a copy of {sample.image}" if sample.image else "if it starts from a test pattern"
         files += [f"samples/{number}-{role}.png" for role in ("picture", "reference")]

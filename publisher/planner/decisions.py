@@ -141,7 +141,7 @@ def _compare(
             if any(
                 build_key.build_key(model.recipe, tag, lineage, level) in held.build_keys for level in enough
             ):
-                undo = f"publisher rollback {model.repository}:{release_tag(tag, held.number)}"
+                undo = f"publisher rollback {model.repository.arguments_for(release_tag(tag, held.number))}"
                 return "skip", f"r{held.number} was rolled back to r{ledger.current}; `{undo}` restores it"
         return "build", _what_changed(model, head, lineage, check)
     # Only a build is signed: signing what the registry serves would vouch for whoever can write to it.

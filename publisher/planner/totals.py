@@ -57,7 +57,7 @@ def totals_of(decisions: Sequence[Decision], check: CheckLevel) -> Totals:
         if model.repository.registry.repo_id(model.recipe.name) and not model.public:
             totals.private += held + upload
         for tag in dropped:
-            reason = f"not in the recipe; `publisher retire {model.repository}:{tag}` stops offering it"
+            reason = f"not in the recipe; `publisher retire {model.repository.arguments_for(tag)}` ends it"
             totals.dropped.append(Decision(model, tag, "dropped", reason, head=model.repository.head(tag)))
     return totals
 

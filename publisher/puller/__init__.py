@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from publisher.artifact.signing import RequiredSigner
 from publisher.artifact.summary import Summary
 from publisher.artifact.verification import refuse
 from publisher.cache import cache_root, key_of
+from publisher.cache_leases import hold
 from publisher.errors import PublisherError, RecipeError, VerificationError
 from publisher.puller import choice, copies
 from publisher.puller.delivery import Edition, deliver
@@ -101,7 +103,12 @@ def _fulfil(
             events.notice(f"{edition.name} cannot run on this machine, and is pulled all the same. {why}")
 
     folder = (home if request.output is None else Path(request.output).expanduser()).resolve()
+    if request.output is None:
+        hold(home)
     components, fetched = deliver(edition, folder, components, before_download, dry_run)
+    if request.output is None and not dry_run:
+        with suppress(OSError):
+            os.utime(folder)  # `clean cache --unused` goes by this.
     ledger = decode(Ledger, edition.documents[LEDGER], LEDGER)
     if not (dry_run or offline):
         copies.remember(repository, reference, edition.tag, ledger.release, folder)

@@ -1,6 +1,5 @@
 """Bringing a folder to exactly one release, fetching only what it lacks."""
 
-import os
 import shutil
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
@@ -27,7 +26,7 @@ from publisher.artifact.folder import (
 from publisher.artifact.ledger import Ledger
 from publisher.artifact.manifest import FileEntry, Manifest
 from publisher.artifact.replacement import hand_over, require_replaceable
-from publisher.artifact.staging import staging
+from publisher.artifact.staging import is_read_only, staging
 from publisher.artifact.verification import Difference, compare_files, refuse, unsafe_graphs
 from publisher.cache import key_of
 from publisher.errors import PublisherError, VerificationError
@@ -77,8 +76,7 @@ def deliver(
     """The components that the folder then holds, and the bytes that it lacked."""
     manifest = edition.manifest
     # A read-only folder can be verified, and needs no lock for that.
-    is_read_only = folder.is_dir() and not os.access(folder.parent, os.W_OK)
-    if dry_run or is_read_only:
+    if dry_run or is_read_only(folder):
         wanted = _with_held(folder, manifest, wanted)
         files = files_for(manifest, wanted)
         lacked = sum(files[path].size for path in files.keys() - _intact(folder, files, edition.name))
@@ -86,7 +84,7 @@ def deliver(
             before_download()
         elif lacked or not _is_finished(folder, manifest, files, _documents(edition, wanted)):
             raise PublisherError(
-                f"{folder} does not hold {edition.name} as it is published, and {folder.parent} is "
+                f"{folder} does not hold {edition.name} as it is published, and is "
                 "read-only. Name a folder that can be written with -o."
             )
         else:

@@ -62,7 +62,7 @@ def require_free_name(repository: Repository, tag: str, aliases: Collection[str]
     for other in repository.offered(alike):
         raise RegistryError(
             f"{repository} offers {other}, from which {tag} differs only in case. Keep that spelling, or "
-            f"first run `publisher retire {repository}:{other}`."
+            f"first run `publisher retire {repository.arguments_for(other)}`."
         )
 
 

@@ -50,6 +50,8 @@ def copy(
     if everything and str(reference) != reference.model:
         raise RecipeError(f"--all copies every variant, so name the model alone: {origin}.")
     snapshots = origin.variants() if everything and origin.require_offered() else [origin.resolve(reference)]
+    if everything:
+        snapshots = _offered_by_both(snapshots, origin, mirror)
     for snapshot in snapshots:
         snapshot.require_own_name()
         require_free_name(mirror, snapshot.tag, None)
@@ -61,6 +63,18 @@ def copy(
     copied = [_copy_release(snapshot, mirror) for snapshot in snapshots]
     update_overview(mirror, mirror.index().aliases | origin.index().aliases if everything else None)
     return copied
+
+
+def _offered_by_both(snapshots: list[Snapshot], origin: Repository, mirror: Repository) -> list[Snapshot]:
+    """A copy of everything retires nothing and revives nothing. It tells where the two differ."""
+    there = mirror.listing()
+    for tag, listed in origin.listing().items():
+        if tag in there and there[tag].summary and not listed.summary:
+            command = f"publisher retire {mirror.arguments_for(tag)}"
+            events.notice(f"{origin}:{tag} is retired, and its copy is still offered. `{command}` ends it.")
+        elif tag in there and listed.summary and not there[tag].summary:
+            events.notice(f"{tag} is left out: its copy is retired. Copy it by name to offer it again.")
+    return [one for one in snapshots if one.tag not in there or there[one.tag].summary]
 
 
 def _foreseen(source: Snapshot, repository: Repository) -> Copied:

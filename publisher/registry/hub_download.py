@@ -21,13 +21,15 @@ from publisher.registry.hub_calls import wait_or_raise
 # For each file, this many parts are on their way or waiting in memory for their turn.
 CONNECTIONS = 8
 PART_SIZE = 8 * 2**20
+_ATTEMPTS_IN_PARTS = 3
 
 
 def download(url: str, offset: int, action: str) -> Generator[bytes, None, None]:
     failures = 0
-    while True:
+    for attempt in itertools.count():
         try:
-            for chunk in _from_offset(url, offset):
+            # A server may fail every part, or allow few connections. One then does it all.
+            for chunk in _from_offset(url, offset, in_parts=attempt < _ATTEMPTS_IN_PARTS):
                 offset, failures = offset + len(chunk), 0 if chunk else failures
                 yield chunk
             return
@@ -36,7 +38,7 @@ def download(url: str, offset: int, action: str) -> Generator[bytes, None, None]
             wait_or_raise(action, error, failures)
 
 
-def _from_offset(url: str, offset: int) -> Iterator[bytes]:
+def _from_offset(url: str, offset: int, *, in_parts: bool) -> Iterator[bytes]:
     headers = build_hf_headers() | {"Accept-Encoding": "identity", constants.X_HF_DOWNLOAD_COUNTER: "1"}
     if offset:
         headers["Range"] = f"bytes={offset}-"
@@ -49,7 +51,7 @@ def _from_offset(url: str, offset: int) -> Iterator[bytes]:
         position = offset if response.status_code == HTTPStatus.PARTIAL_CONTENT else 0
         length = response.headers.get("Content-Length", "")
         end = position + (int(length) if length.isdecimal() else 0)
-        in_parts = position == offset and response.headers.get("Accept-Ranges") == "bytes"
+        in_parts &= position == offset and response.headers.get("Accept-Ranges") == "bytes"
         for chunk in _gathered(response.iter_bytes()):
             yield chunk[max(0, offset - position) :]
             position += len(chunk)

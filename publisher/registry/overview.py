@@ -9,8 +9,9 @@ from publisher.artifact.documents import CARD, encode
 from publisher.artifact.manifest import Manifest
 from publisher.errors import RegistryError
 from publisher.registry.branch import attempts, uploads_of
+from publisher.registry.index import INDEX, Index
 from publisher.registry.interface import MAIN, ConflictError
-from publisher.registry.repository import INDEX, Index, Repository
+from publisher.registry.repository import Repository
 
 
 def update_overview(
@@ -39,7 +40,8 @@ def update_overview(
         if tag := offered.get(alias.lower()):
             raise RegistryError(
                 f"The alias {alias} is not set, because {repository} still offers a variant of that name. "
-                f"Run `publisher retire {repository}:{tag} --replaced-by {target}`, or rename the alias."
+                f"Run `publisher retire {repository.arguments_for(tag)} --replaced-by {target}`, "
+                "or rename the alias."
             )
     return changed or bool(files)
 

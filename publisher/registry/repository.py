@@ -1,11 +1,10 @@
 """Reading one model's repository: its variants, releases and aliases. All that is read is untrusted."""
 
 import contextlib
+import shlex
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-
-from pydantic import Field, ValidationError, field_validator
 
 from publisher import events
 from publisher.artifact.checksums import entry_of, sha256sums
@@ -21,43 +20,13 @@ from publisher.artifact.documents import (
     parse_manifest,
 )
 from publisher.artifact.ledger import Ledger
-from publisher.artifact.manifest import FORMAT_VERSION, FileEntry, Manifest, Record
+from publisher.artifact.manifest import FileEntry, Manifest
 from publisher.artifact.summary import Summary
 from publisher.errors import RegistryError, VerificationError
 from publisher.recipe.names import DEFAULT_ALIAS, choices_hint, is_tag
+from publisher.registry.index import INDEX, Index, Listed
 from publisher.registry.interface import MAIN, GatedError, MissingFileError, Refs, Registry
 from publisher.registry.reference import Destination, Reference, registry_of, release_tag
-
-INDEX = "publisher.json"
-
-
-class Listed(Record):
-    """What a variant's branch holds at one commit. `summary` is None for a variant that is retired."""
-
-    commit: str
-    summary: Summary | None
-
-
-class Index(Record):
-    """publisher.json on main. `overview` is the SHA-256 of the card that publisher last wrote there.
-
-    `variants` spares a reader the branches that have not moved since.
-    """
-
-    format_version: int = FORMAT_VERSION
-    aliases: dict[str, str] = Field(default_factory=dict)
-    overview: str | None = None
-    variants: dict[str, Listed] = Field(default_factory=dict)
-
-    @field_validator("variants", mode="before")
-    @classmethod
-    def _those_understood(cls, variants: object) -> dict[str, Listed]:
-        """A newer publisher may list a kind of variant that this one does not know."""
-        understood = {}
-        for tag, entry in variants.items() if isinstance(variants, dict) else ():
-            with contextlib.suppress(ValidationError):
-                understood[tag] = Listed.model_validate(entry)
-        return understood
 
 
 @dataclass(frozen=True)
@@ -129,6 +98,11 @@ class Repository:
 
     def __str__(self) -> str:
         return self.registry.repo_id(self.model) or self.model
+
+    def arguments_for(self, tag: str) -> str:
+        """How a suggested command names a variant here, whatever the default registry is."""
+        is_folder = self.registry.repo_id(self.model) is None
+        return f"{self}:{tag}" + (f" --from {shlex.quote(self.registry.location)}" if is_folder else "")
 
     def refresh(self) -> Refs:
         self._refs = self.registry.refs(self.model) or Refs({}, {})

@@ -1,7 +1,9 @@
 """Pictures in and out: reading photographs and masks, and PNGs that say how they were made."""
 
 import os
+import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +75,8 @@ def save_png(picture: Image.Image, path: Path, record: Mapping[str, object]) -> 
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         picture.save(partial, "PNG", pnginfo=chunks)
+        with suppress(OSError):
+            shutil.copymode(path, partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
+from publisher import events
 from publisher.checkpoint import SCHEDULER_FILE
 from publisher.errors import SourceError
 from publisher.families import TOKENIZER_OF
@@ -133,6 +134,13 @@ def fit_tokenizers(blueprint: Blueprint, folder: Place) -> None:
 def licences(folder: Place) -> dict[str, bytes]:
     """Text has the same bytes from every system. A PDF, or text in UTF-16, stays as it is."""
     files = {file: file.read_bytes() for file in layout.licence_files(folder)}
+    for file in folder.children():
+        if (
+            file not in files
+            and re.match(r"licen[cs]e|notice", file.path.name, re.IGNORECASE)
+            and file.is_file()
+        ):
+            events.notice(f"{file} is not published. If it is the model's licence, name it LICENSE.")
     return {
         file.path.name: data if file.path.suffix.lower() == ".pdf" or b"\0" in data else read_text(file)
         for file, data in files.items()

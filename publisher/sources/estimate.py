@@ -32,11 +32,13 @@ class SourceEstimate:
     """`parameters` counts those of each component that the source has, built or not.
 
     `download` is in bytes, without what this machine has already. `licences` are the files that go along.
+    A file that `may_be_archive` has yet to be downloaded, and could hold any pipeline.
     """
 
     parameters: dict[ComponentName, float]
     download: int
     licences: tuple[str, ...]
+    may_be_archive: bool = False
 
 
 def estimate(recipe: Recipe, lineage: Lineage) -> SourceEstimate:
@@ -76,7 +78,9 @@ def _estimate(recipe: Recipe, lineage: Lineage) -> SourceEstimate:
             with suppress(SourceError):
                 licensed.append(family_place(lineage.family))
     licences = {file.path.name for folder in licensed for file in layout.licence_files(folder)}
-    return SourceEstimate(parameters, download, tuple(sorted(licences)))
+    is_unseen = place.is_file() and not place.is_at_hand()
+    may_be_archive = is_unseen and place.path.suffix.lower() not in layout.WEIGHT_SUFFIXES
+    return SourceEstimate(parameters, download, tuple(sorted(licences)), may_be_archive)
 
 
 def _by_million(millions: dict[str, float]) -> dict[str, float]:

@@ -17,7 +17,7 @@ WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin")
 
 _LIBRARY_NAMES = ("pytorch_lora_weights.", "adapter_model.", "diffusion_pytorch_model.")
 _NAMELESS_FOLDER = re.compile(r"unet|snapshots|[0-9a-f]{40}")
-_LICENCE = re.compile(r"(licen[cs]e(-model)?|notice)(\.md|\.txt|\.pdf)?", re.IGNORECASE)
+_LICENCE = re.compile(r"(licen[cs]e([-_]model)?|notice)(\.(md|txt|rst|pdf))?", re.IGNORECASE)
 _WEB_UI_CONFIG = re.compile(
     rb"^[^#\n]*(\b(parameterization|linear_start|linear_end)[\"']?:|\.VScaling\b)", re.MULTILINE
 )

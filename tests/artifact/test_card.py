@@ -66,6 +66,7 @@ def parsed(card):
     [
         (Lineage(source=REPO), ["acme/base"], "quantized"),
         (Lineage(source=FILE), ["stable-diffusion-v1-5/stable-diffusion-v1-5"], "finetune"),
+        (Lineage(source=FILE, vae=REPO), ["stable-diffusion-v1-5/stable-diffusion-v1-5"], "finetune"),
         (Lineage(source=REPO, loras=[AppliedLora(origin=FILE, scale=1)]), ["acme/base"], "finetune"),
         (
             Lineage(source=REPO, vae=REPO.model_copy(update={"name": "a/vae"})),

@@ -102,12 +102,20 @@ def test_an_edited_file_is_kept_beside_the_new_folder(tmp_path, name, size):
     assert read_tree(tmp_path / "out.edited-2")[name] == b"\3" * size
 
 
-def test_a_manifest_that_is_edited_and_still_valid_is_kept(tmp_path):
+def test_weights_that_were_edited_along_with_their_manifest_are_kept(tmp_path):
+    save(make_bundle(1), tmp_path / "out"), save(make_bundle(7), tmp_path / "mine")
+    for name in ("unet/weights.pb", "manifest.json", "SHA256SUMS"):
+        shutil.copy(tmp_path / "mine" / name, tmp_path / "out" / name)
     save(make_bundle(1), tmp_path / "out")
-    manifest = tmp_path / "out/manifest.json"
-    manifest.write_text(manifest.read_text().replace('"mit"', '"other"'))
+    assert read_tree(tmp_path / "out.edited")["unet/weights.pb"] == make_bundle(7).contents["unet/weights.pb"]
+
+
+def test_text_added_to_the_card_sets_nothing_else_aside(tmp_path):
     save(make_bundle(1), tmp_path / "out")
-    assert '"other"' in (tmp_path / "out.edited/manifest.json").read_text()
+    with (tmp_path / "out/README.md").open("a") as card:
+        card.write("More")
+    save(make_bundle(2), tmp_path / "out")
+    assert list(read_tree(tmp_path / "out.edited")) == ["README.md"]
 
 
 @pytest.mark.skipif(os.name == "nt", reason="needs POSIX modes")
@@ -116,12 +124,13 @@ def test_a_replaced_folder_keeps_its_mode_and_group(tmp_path, mode):
     out = tmp_path / "out"
     save(make_bundle(1), out)
     group = 4321 if os.geteuid() == 0 else max(os.getgroups())
-    os.chown(out, -1, group)
-    out.chmod(mode)
+    for folder in (out, out / "unet"):
+        os.chown(folder, -1, group)
+        folder.chmod(mode)
     (out / "README.md").write_text("private")
     save(make_bundle(2), out)
 
-    for folder in (out, tmp_path / "out.edited"):
+    for folder in (out, out / "unet", tmp_path / "out.edited"):
         assert (folder.stat().st_mode & 0o7777, folder.stat().st_gid) == (mode, group)
     assert mode == 0o700 or (out / "unet/weights.pb").stat().st_gid == group
 

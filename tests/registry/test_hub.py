@@ -350,3 +350,13 @@ def test_one_variant_among_many_costs_a_few_requests(hub_site, hub):
         hub_site.run("retire", "acme/demo:" + published[-1], "--yes")
         counts.append(len(hub.log))
     assert counts[0] == counts[1]
+
+
+def test_a_server_that_refuses_parts_gets_one_connection(hub_site, hub, monkeypatch):
+    monkeypatch.setenv("FAKE_SIZE", "9000000")
+    monkeypatch.setattr(hub_download, "PART_SIZE", 100_000)
+    hub_site.publish()
+    hub.log.clear()
+    hub.fault = lambda request: None if request.headers.get("Range", "-").endswith("-") else 403
+    assert hub_site.revision_in(hub_site.pull(), [1]) == 1
+    assert sum(request.path.endswith(".pb") for request in hub.requests("resolve")) == 3 * 4

@@ -1,5 +1,8 @@
 """How variants end, and how several step back at once."""
 
+import shlex
+from unittest.mock import Mock
+
 import pytest
 
 from publisher import publish
@@ -85,8 +88,11 @@ def test_aliases_move_to_the_replacement(site):
     site.write_catalog(aliases={"demo": {"default": "a"}})
     publish()
     assert "is an alias" in run(site, "retire", "demo:default", "--yes", status=1).output
+    assert "Pulls by default will fail" in run(site, "retire", "demo:a", "--dry-run").stderr
     run(site, "retire", "demo:a", "--replaced-by", "b", "--yes")
     publish()
+    site.write_catalog(aliases={"demo": {"default": "b", "best": "b"}})
+    assert publish(dry_run=True)[-1].files == ("README.md", "publisher.json")
     assert site.repository.index().aliases == {"default": "b"}
 
 
@@ -94,7 +100,7 @@ def test_no_name_means_both_a_variant_and_an_alias(site):
     site.publish(1, ["base"])
     site.write_recipe(2, ["new"])
     site.write_catalog(aliases={"demo": {"base": "new"}})
-    with pytest.raises(PublishError, match="demo:base --replaced-by new"):
+    with pytest.raises(PublishError, match=r"demo:base.* --replaced-by new"):
         publish()
     assert site.repository.index().aliases == {}
     run(site, "retire", "demo:base", "--replaced-by", "new", "--yes")
@@ -128,3 +134,32 @@ def test_a_pattern_or_a_whole_model_steps_back_once_however_it_is_interrupted(si
     assert [site.served(f":{tag}") for tag in listed(site)] == [1, 1, 1, 3]
     assert "has an earlier release" in run(site, "rollback", "demo", status=1).output
     assert "has no variant x*" in run(site, "rollback", "demo:x*", status=1).output
+
+
+@pytest.mark.parametrize("ref", ["demo", "demo:a"])
+def test_a_rollback_that_failed_at_the_overview_is_only_finished(site, monkeypatch, ref):
+    for revision in (1, 2, 3):
+        site.publish(revision, ["a"])
+    with monkeypatch.context() as patch:
+        patch.setattr("publisher.registry.overview._outdated", Mock(side_effect=RegistryError("refused")))
+        run(site, "rollback", ref, status=1)
+    for release in (2, 1):
+        run(site, "rollback", ref)
+        assert listed(site) == {"a": release}
+
+
+def test_a_suggested_command_names_its_registry(hub_site):
+    hub_site.write_recipe(1, ["a", "b"]), hub_site.write_catalog()
+    publish(), publish(to="my staging")
+    hub_site.write_recipe(1, ["a"])
+    reason = hub_site.json("plan", "--to", "my staging")[-1]["reason"]
+    hub_site.run(*shlex.split(reason.split("`")[1])[1:], "--yes")
+    assert (len(listed(hub_site)), len(hub_site.json("list", "--from", "my staging"))) == (2, 1)
+
+
+def test_a_copy_of_everything_undoes_no_retirement(site):
+    site.publish(1, ["a", "b", "c"])
+    run(site, "copy", "demo", "--all", "--to", "mirror")
+    run(site, "retire", "demo:a", "--yes"), site.run("retire", "demo:b", "--from", "mirror", "--yes")
+    assert "retire demo:a --from" in run(site, "copy", "demo", "--all", "--to", "mirror").stderr
+    assert [entry["variant"] for entry in site.json("list", "--from", "mirror")] == ["a", "c"]

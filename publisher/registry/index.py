@@ -1,0 +1,39 @@
+"""publisher.json on a repository's main branch: its aliases, and a line for each variant."""
+
+import contextlib
+
+from pydantic import Field, ValidationError, field_validator
+
+from publisher.artifact.manifest import FORMAT_VERSION, Record
+from publisher.artifact.summary import Summary
+
+INDEX = "publisher.json"
+
+
+class Listed(Record):
+    """What a variant's branch holds at one commit. `summary` is None for a variant that is retired."""
+
+    commit: str
+    summary: Summary | None
+
+
+class Index(Record):
+    """`overview` is the SHA-256 of the card that publisher last wrote on main.
+
+    `variants` spares a reader the branches that have not moved since.
+    """
+
+    format_version: int = FORMAT_VERSION
+    aliases: dict[str, str] = Field(default_factory=dict)
+    overview: str | None = None
+    variants: dict[str, Listed] = Field(default_factory=dict)
+
+    @field_validator("variants", mode="before")
+    @classmethod
+    def _those_understood(cls, variants: object) -> dict[str, Listed]:
+        """A newer publisher may list a kind of variant that this one does not know."""
+        understood = {}
+        for tag, entry in variants.items() if isinstance(variants, dict) else ():
+            with contextlib.suppress(ValidationError):
+                understood[tag] = Listed.model_validate(entry)
+        return understood
