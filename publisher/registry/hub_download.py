@@ -1,10 +1,11 @@
-"""One file from the Hub as a stream: resumed after a fault, and over several connections if it is large.
+"""One file from the Hub as a stream: resumed after a fault, and over several connections if one is slow.
 
 The client's own download cannot resume after a kill or hash on the way, and may serve stale files.
 """
 
 import functools
 import itertools
+import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from http import HTTPStatus
@@ -20,7 +21,10 @@ from publisher.registry.hub_calls import wait_or_raise
 
 # For each file, this many parts are on their way or waiting in memory for their turn.
 CONNECTIONS = 8
-PART_SIZE = 8 * 2**20
+PART_SIZE = 4 * 2**20
+# In bytes a second, after a trial of so many seconds. A faster connection is left to itself, since parts
+# would only cost processor time and memory.
+FAST, TRIAL_SECONDS = 100e6, 0.5
 _ATTEMPTS_IN_PARTS = 3
 
 
@@ -52,10 +56,13 @@ def _from_offset(url: str, offset: int, *, in_parts: bool) -> Iterator[bytes]:
         length = response.headers.get("Content-Length", "")
         end = position + (int(length) if length.isdecimal() else 0)
         in_parts &= position == offset and response.headers.get("Accept-Ranges") == "bytes"
+        began = time.monotonic()
         for chunk in _gathered(response.iter_bytes()):
             yield chunk[max(0, offset - position) :]
             position += len(chunk)
-            if in_parts and end - position > 2 * PART_SIZE:
+            seconds = time.monotonic() - began
+            is_slow = seconds >= TRIAL_SECONDS and position - offset < FAST * seconds
+            if in_parts and is_slow and end - position > 2 * PART_SIZE:
                 break
         else:
             return

@@ -16,6 +16,7 @@ from urllib.parse import quote
 import xxhash
 from huggingface_hub import CommitOperationAdd, HfApi, constants, get_session
 from huggingface_hub._commit_api import _fetch_upload_modes
+from huggingface_hub.lfs import post_lfs_batch_info
 from huggingface_hub.utils import (
     build_hf_headers,
     disable_progress_bars,
@@ -94,9 +95,12 @@ def send(api: HfApi, repo: str, branch: str, additions: Sequence[Addition], adva
             raise changed_since_build(addition.path_in_repo)
     choose_transfers(repo, branch, additions)
     action = f"upload to {repo}:{branch}"
+    held = _held_already(repo, branch, additions) if is_xet_available() else set()
     for addition in additions:
         addition.advance = advance
-        if addition._upload_mode != "regular" and is_xet_available():
+        if addition._upload_mode == "lfs" and addition.entry.sha256 in held:
+            addition._is_uploaded = True
+        elif addition._upload_mode != "regular" and is_xet_available():
             _send_through_xet(repo, branch, addition, action)
         elif addition._upload_mode != "regular":
             upload = functools.partial(
@@ -105,6 +109,19 @@ def send(api: HfApi, repo: str, branch: str, additions: Sequence[Addition], adva
             with disable_progress_bars():
                 call(action, upload, attempts=1)
         addition.reach(addition.entry.size)
+
+
+def _held_already(repo: str, branch: str, additions: Sequence[Addition]) -> set[str]:
+    """The hashes of the large files that another variant or release has too.
+
+    Xet would read each in full to find that out, and on a fresh machine send some of it again.
+    """
+    large = [addition.upload_info for addition in additions if addition._upload_mode == "lfs"]
+    ask = functools.partial(post_lfs_batch_info, large, None, "model", repo, quote(branch, safe=""))
+    with contextlib.suppress(RegistryError):
+        objects = call(f"read {repo}", ask, attempts=1)[0] if large else []
+        return {one["oid"] for one in objects if one.get("actions") is None}
+    return set()
 
 
 def _xet_session() -> Any:

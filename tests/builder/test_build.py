@@ -389,3 +389,9 @@ def test_one_failing_variant_does_not_stop_the_others(tiny, tmp_path):
     result = CliRunner().invoke(main, ["build", str(recipe), "-o", str(tmp_path / "out"), "--check", "none"])
     assert result.exit_code == 1 and "bad: keep_fp32" in result.output
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["good"]
+
+
+def test_ir_has_the_same_bytes_whatever_was_converted_before(tiny, tmp_path):
+    variant = {"precision": "fp16", "target": "openvino", "format": "openvino"}
+    folders = [build(tmp_path / name, tiny("sd15"), variant, check="none", rebuild=True) for name in "ab"]
+    assert manifest_of(folders[0])["files"] == manifest_of(folders[1])["files"]

@@ -23,6 +23,11 @@ def assert_released_once(site):
     assert site.served() == 1
 
 
+def take_any_connection_for_slow(monkeypatch):
+    for name, value in (("PART_SIZE", 100_000), ("FAST", 1e30), ("TRIAL_SECONDS", 0)):
+        monkeypatch.setattr(hub_download, name, value)
+
+
 def test_a_repository_is_private_unless_public_is_said(hub_site, hub):
     hub_site.publish()
     hub_site.publish(2, public=True)
@@ -320,7 +325,7 @@ def test_only_the_routes_of_git_and_lfs_are_needed(hub_site, hub, monkeypatch, k
 @pytest.mark.parametrize("fault", [None, "cut", 403, 503])
 def test_a_large_file_comes_in_parts_that_ask_the_hub_nothing(hub_site, hub, monkeypatch, fault):
     monkeypatch.setenv("FAKE_SIZE", "3000000")
-    monkeypatch.setattr(hub_download, "PART_SIZE", 100_000)
+    take_any_connection_for_slow(monkeypatch)
     hub_site.publish()
     hub.log.clear()
     hub.inject("download", fault, skip=10)
@@ -354,7 +359,7 @@ def test_one_variant_among_many_costs_a_few_requests(hub_site, hub):
 
 def test_a_server_that_refuses_parts_gets_one_connection(hub_site, hub, monkeypatch):
     monkeypatch.setenv("FAKE_SIZE", "9000000")
-    monkeypatch.setattr(hub_download, "PART_SIZE", 100_000)
+    take_any_connection_for_slow(monkeypatch)
     hub_site.publish()
     hub.log.clear()
     hub.fault = lambda request: None if request.headers.get("Range", "-").endswith("-") else 403

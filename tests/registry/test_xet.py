@@ -25,7 +25,9 @@ def test_releases_come_back_whole_and_shared_files_go_up_once(site, hub, version
     site.run("rollback", "acme/demo:fp32-cpu")
 
     assert (site.served(), site.served(":fp16-cuda")) == (1, 2)
-    assert hub.requests("batch", "upload") == []
+    assert hub.requests("upload") == []
+    # Five weights files and three graphs. A repository with no SHA-256 cannot say which it has.
+    assert version_2 or len(hub.requests("xet_token")) == 8
     # One text encoder, two UNets and two decoders, of 50 kB each.
     assert 250_000 < sum(request.received for request in hub.requests("xet_xorb")) < 260_000
     assert WRITE_TOKEN not in {request.token for request in hub.requests("xet_xorb", "xet_shard")}
