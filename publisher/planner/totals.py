@@ -29,12 +29,15 @@ class Totals:
     private: int = 0
     costs: dict[tuple[str, str], Cost] = field(default_factory=dict)
     dropped: list[Decision] = field(default_factory=list)
+    unknown: list[str] = field(default_factory=list)
 
     def sentences(self) -> list[str]:
         told = [
             f"Estimated: {format_size(self.download)} to download, at most {format_size(self.upload)} to "
             f"upload, and {format_size(sum(self.stored.values()))} stored after that."
         ]
+        if self.unknown:
+            told.append(f"That leaves out {', '.join(self.unknown)}, whose sources could not be listed.")
         if self.private > FREE_PRIVATE_STORAGE:
             told.append(
                 f"A free Hub account has {format_size(FREE_PRIVATE_STORAGE)} for private repositories, "
@@ -53,6 +56,8 @@ def totals_of(decisions: Sequence[Decision], check: CheckLevel) -> Totals:
         totals.costs |= {(model.recipe.name, tag): cost for tag, cost in costs.items()}
         totals.download += max((cost.download for cost in costs.values()), default=0)
         totals.upload += upload
+        if not costs and any(decision.action == "build" for decision in group):
+            totals.unknown.append(model.recipe.name)
         totals.stored[model.recipe.name] = held + upload
         if model.repository.registry.repo_id(model.recipe.name) and not model.public:
             totals.private += held + upload
@@ -75,7 +80,7 @@ def _of_model(
             held = repository.registry.stored_size(repository.model)
         costs = costs_of(decisions, check)
     except PublisherError as error:
-        events.notice(f"The costs of {repository} are not known, and are left out: {error}")
+        events.notice(f"The costs of {repository} are not known: {error}")
     if held is None:
         # Too high where releases share files.
         releases = (one for decision in decisions if decision.head for one in decision.head.ledger.releases)

@@ -139,3 +139,8 @@ def test_the_default_catalogue_fits_a_free_account_twice(monkeypatch):
     builds = [entry["cost"] for entry in plan(ROOT / "registry.yaml", "--to", "hf://acme")]
     assert 20e9 < sum(cost["upload"] for cost in builds) < FREE_PRIVATE_STORAGE / 2
     assert len(load_job(ROOT / "registry-full.yaml").models) == 18
+
+
+def test_a_source_that_cannot_be_listed_is_not_counted_as_free():
+    recipe = write_recipe(Path(), {"repo": "upstream/gone", "revision": "a" * 40}, {"a": {}})
+    assert "That leaves out tiny" in CliRunner().invoke(main, ["plan", str(recipe)]).stdout
