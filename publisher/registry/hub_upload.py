@@ -127,8 +127,8 @@ def _held_already(repo: str, branch: str, additions: Sequence[Addition]) -> set[
 def _xet_session() -> Any:
     import hf_xet
 
-    # Its pauses between attempts must not pass for a stall.
-    longest_pause = timedelta(seconds=min(8, timeout() / 8))
+    # Its pauses between attempts, all together, must not pass for a stall.
+    longest_pause = timedelta(seconds=timeout() / 16)
     settings = {"client.retry_max_attempts": CLIENT_ATTEMPTS - 1, "client.retry_max_duration": longest_pause}
     return hf_xet.XetSession(hf_xet.XetConfig().with_config(settings | {"telemetry.enabled": False}))
 

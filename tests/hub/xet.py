@@ -68,8 +68,30 @@ def xet_chunk(hub, request):
     return Reply(404)
 
 
-@route("POST", r"/v1/xorbs/default/(?P<name>\w+)")
+@route("POST", r"/v1/xorb-grants/default/(?P<name>\w+)")
+def xet_grant(hub, request, name):
+    _repo_of(hub, request)
+    if hub.blobs.path(f"xorb-{name}").exists():
+        return {}
+    url = f"{hub.storage_url}/storage/xorb/{name}?signature={hub.signature}"
+    return json_reply({"id": "grant", "method": "PUT", "url": url, "headers": {}}, 201)
+
+
+@route("PUT", r"/storage/xorb/(?P<name>\w+)")
 def xet_xorb(hub, request, name):
+    hub.blobs.path(request.stored).replace(hub.blobs.path(f"xorb-{name}"))
+    return {}
+
+
+@route("POST", r"/v1/xorb-commits/default/\w+/grant/grant")
+def xet_commit(hub, request):
+    _repo_of(hub, request)
+    return {"was_inserted": True}
+
+
+@route("POST", r"/v1/xorbs/default/(?P<name>\w+)")
+def xet_direct(hub, request, name):
+    """The client's second choice, where it gets no grant or cannot use one."""
     _repo_of(hub, request)
     hub.blobs.path(f"xorb-{name}").write_bytes(request.body)
     request.body = b""

@@ -33,24 +33,27 @@ def test_releases_come_back_whole_and_shared_files_go_up_once(site, hub, version
     assert WRITE_TOKEN not in {request.token for request in hub.requests("xet_xorb", "xet_shard")}
 
 
-def test_progress_is_reported_within_a_file(site, hub, monkeypatch):
-    monkeypatch.setenv("FAKE_SIZE", "20000000")
+@pytest.mark.slow
+def test_a_slow_file_reports_progress_and_is_not_taken_for_stalled(site, hub, monkeypatch):
+    monkeypatch.setenv("FAKE_SIZE", "40000000")
+    monkeypatch.setenv("PUBLISHER_TIMEOUT", "1.5")
     amounts = []
 
     def note(event):
         if isinstance(event, events.Advanced) and event.step.label.startswith("Uploading"):
             amounts.append((event.amount, event.step.total))
 
-    hub.bytes_per_second = 40_000_000
+    hub.bytes_per_second = 20_000_000
     with events.listening(note):
         site.publish()
+    assert len(hub.requests("xet_xorb")) == 6
     assert sum(amount for amount, _ in amounts) == amounts[0][1]
     assert max(amount for amount, _ in amounts) < 20_000_000
 
 
 @pytest.mark.parametrize("route", ["xet_xorb", "xet_shard"])
 def test_a_stall_is_given_up_and_repeated_three_times_at_most(site, hub, monkeypatch, route):
-    monkeypatch.setenv("PUBLISHER_TIMEOUT", "0.5")
+    monkeypatch.setenv("PUBLISHER_TIMEOUT", "1")
     hub.inject(route, "stall", times=None)
     with pytest.raises(PublishError, match="stalled 3 times"):
         site.publish()
@@ -62,12 +65,13 @@ def test_a_stall_is_given_up_and_repeated_three_times_at_most(site, hub, monkeyp
     assert site.served() == 1
 
 
-def test_an_outage_gets_six_attempts(site, hub, monkeypatch):
-    monkeypatch.setenv("PUBLISHER_TIMEOUT", "1")
-    hub.inject("xet_xorb", 503, times=None)
-    with pytest.raises(PublishError, match=r"Cannot upload to acme/demo.*503"):
+def test_an_outage_gets_six_attempts_on_each_of_two_routes(site, hub, monkeypatch):
+    monkeypatch.setenv("PUBLISHER_TIMEOUT", "4")
+    hub.inject("xet_xorb", 503, times=None), hub.inject("xet_direct", 503, times=None)
+    with pytest.raises(PublishError, match=r"Cannot upload to acme/demo.*503") as raised:
         site.publish()
-    assert (len(hub.requests("xet_xorb")), site.refs.tags) == (6, {})
+    assert (len(hub.requests("xet_xorb")), len(hub.requests("xet_direct")), site.refs.tags) == (6, 6, {})
+    assert hub.signature not in str(raised.value)
 
 
 def test_a_full_quota_keeps_the_hubs_reason(site, hub):
@@ -95,3 +99,9 @@ def test_a_file_that_is_damaged_after_its_check_is_not_released(site, hub, monke
     assert hub.requests("commit") == []
     site.publish()
     assert site.served() == 1
+
+
+def test_a_server_that_gives_no_grants_takes_the_bytes_itself(site, hub):
+    hub.missing_routes = {"xet_grant"}
+    site.publish()
+    assert (site.served(), len(hub.requests("xet_direct"))) == (1, 6)
