@@ -328,7 +328,10 @@ def test_a_large_file_comes_in_parts_that_ask_the_hub_nothing(hub_site, hub, mon
     take_any_connection_for_slow(monkeypatch)
     hub_site.publish()
     hub.log.clear()
-    hub.inject("download", fault, skip=10)
+    faults = iter([None] * 10 + [fault])
+    hub.fault = lambda request: (
+        None if request.headers.get("Range", "-").endswith("-") else next(faults, None)
+    )
     assert hub_site.revision_in(hub_site.pull(), [1]) == 1
 
     assert sum(request.status == 206 for request in hub.requests("download")) > 45
