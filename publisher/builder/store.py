@@ -43,9 +43,10 @@ class Store:
         self, component: str, key: str, write: Callable[[Path], dict[str, FileEntry]], *, rebuild: bool
     ) -> Stored:
         """The files for `key`, made by `write` in an empty folder unless they are there and whole."""
-        folder = self.root / key
+        folder, partial = self.root / key, self.root / f"{key}.partial"
         hold(folder)
         with entry_lock(folder):
+            shutil.rmtree(partial, ignore_errors=True)  # A killed run's.
             if index := None if rebuild else memos.recall("hashes", key, _Index):
                 for place in (folder, *([self.previous / component] if self.previous else [])):
                     files = {place / name: entry for name, entry in index.files.items()}
@@ -55,17 +56,15 @@ class Store:
             # Files that another command is reading are replaced one by one, and so are never absent.
             if not is_held(folder, by_others=True):
                 shutil.rmtree(folder, ignore_errors=True)
-            partial = folder.with_suffix(".partial")
-            shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
             try:
                 written = write(partial)
                 folder.mkdir(exist_ok=True)
                 for name in written:
                     (partial / name).replace(folder / name)
-                return Stored(folder, memos.remember("hashes", key, _Index(files=written)).files)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
+            return Stored(folder, memos.remember("hashes", key, _Index(files=written)).files)
 
     def remove(self, folder: Path) -> None:
         if folder.parent == self.root:

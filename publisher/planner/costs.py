@@ -58,7 +58,7 @@ def weights_key(tag: str, variant: Variant, component: ComponentName) -> tuple[o
     if precision == "int8" or variant.format == "openvino":
         return component, tag
     kept = [one for one in variant.keep_fp32 if precision != "fp32" and one.partition(".")[0] == component]
-    arrangement = TARGETS[variant.target].weights_layout(NETWORK_OF[component], precision, variant.opset)
+    arrangement = TARGETS[variant.target].weights_layout(NETWORK_OF[component], variant.opset)
     return component, precision, *kept, *arrangement
 
 

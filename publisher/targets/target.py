@@ -58,15 +58,13 @@ class Target:
     def fused_at(self, opset: int) -> Collection[str]:
         return self.fused if opset >= self.first_fused_opset else ()
 
-    def weights_layout(self, network: str, precision: str, opset: int) -> tuple[object, ...]:
+    def weights_layout(self, network: str, opset: int) -> tuple[object, ...]:
         """Equal for the targets and opsets whose graphs of this network have the same weights file."""
         if network not in ("unet", "vae"):
             return ()
         fused = set(self.fused_at(opset))
-        layout = (self.enlarges_last, "NhwcConv" in fused, "GroupNorm" in fused and self.fp32_inside_norms)
-        if network == "vae":
-            return (*layout[:2], layout[2] and precision == "fp16")
-        return (*layout, self.merges_projections and bool(fused), bool(self.faulty_heads))
+        layout = (self.enlarges_last, "NhwcConv" in fused, "SkipGroupNorm" in fused)
+        return layout if network == "vae" else (*layout, self.merges_projections and bool(fused))
 
     def takes_width(self, operator: str, width: object) -> bool:
         return operator not in self.widths or width in self.widths[operator]
