@@ -18,7 +18,7 @@ from publisher.artifact.signing import Signer
 from publisher.errors import PublisherError
 from publisher.planner import Decision, Model, Recipes, load_job, plan
 from publisher.planner.cards import card_of, description_of, own_card
-from publisher.planner.costs import files_sent
+from publisher.planner.costs import files_sent, source_estimate
 from publisher.planner.decisions import inputs_of
 from publisher.recipe.spec import CheckLevel
 from publisher.registry.branch import settle
@@ -151,13 +151,19 @@ def _foreseen(decision: Decision) -> Outcome:
 def _dry_run(
     decisions: list[Decision], settings: _Settings, overview: bool, replace_card: bool
 ) -> list[Outcome]:
-    model, outcomes = decisions[0].model, []
-    for decision in decisions:
-        try:
-            files = files_sent(decision, settings.check, signed=bool(settings.signer))
-            outcomes.append(replace(_foreseen(decision), files=files))
-        except (PublisherError, OSError) as error:
-            outcomes.append(_outcome(decision, "failed", str(error)))
+    model, source = decisions[0].model, None
+    try:
+        source = source_estimate(decisions)
+    except (PublisherError, OSError) as error:
+        decisions = [
+            Decision(model, one.tag, "fail", str(error)) if one.action == "build" else one
+            for one in decisions
+        ]
+    signed = bool(settings.signer)
+    outcomes = [
+        replace(_foreseen(one), files=files_sent(one, source, settings.check, signed=signed))
+        for one in decisions
+    ]
     try:
         is_behind = overview and update_overview(
             model.repository, model.aliases, replace_card=replace_card, dry_run=True

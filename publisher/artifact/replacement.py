@@ -28,6 +28,7 @@ from publisher.artifact.ledger import Ledger
 from publisher.artifact.manifest import Manifest
 from publisher.artifact.staging import Staging, copy_access, staging
 from publisher.errors import PublisherError, VerificationError
+from publisher.units import format_list
 
 # A built folder has no release.json to vouch for its card and manifest, so the card ends in their hashes.
 _SEAL = re.compile(rb"\n<!-- publisher [0-9a-f]{32} (?P<manifest>[0-9a-f]{32}) -->\n")
@@ -35,10 +36,6 @@ _SEAL = re.compile(rb"\n<!-- publisher [0-9a-f]{32} (?P<manifest>[0-9a-f]{32}) -
 
 def _sealed(card: bytes, manifest: bytes) -> bytes:
     return card + f"\n<!-- publisher {entry_of(card).xxh3} {entry_of(manifest).xxh3} -->\n".encode()
-
-
-def _listed(paths: list[str]) -> str:
-    return ", ".join(paths[:5]) + (f" and {len(paths) - 5} more" if len(paths) > 5 else "")
 
 
 def require_replaceable(folder: Path, model: str) -> Manifest | None:
@@ -53,7 +50,7 @@ def require_replaceable(folder: Path, model: str) -> Manifest | None:
             cause = f" ({error})"
     if strangers := unlisted_files(folder, manifest):
         raise PublisherError(
-            f"{folder} holds files that publisher did not put there{cause}: {_listed(strangers)}. "
+            f"{folder} holds files that publisher did not put there{cause}: {format_list(strangers, 5)}. "
             "Move them away or name another folder; nothing was changed."
         )
     if manifest and manifest.name.lower() != model.lower():
@@ -109,7 +106,7 @@ def hand_over(stage: Staging, model: str, keep: Collection[str]) -> None:
                 shutil.copy2(file, aside / path, follow_symlinks=False)
             else:
                 file.rename(aside / path)
-        events.notice(f"Kept in {aside}, because they may have been edited: {_listed(edited)}.")
+        events.notice(f"Kept in {aside}, because they may have been edited: {format_list(edited, 5)}.")
     stage.hand_over(keep)
 
 

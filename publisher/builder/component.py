@@ -13,6 +13,7 @@ from publisher.checkpoint import SCHEDULER_FILE
 from publisher.errors import CheckError, Fault
 from publisher.families import NETWORK_OF
 from publisher.template import EVERY_MODULE, GraphSpec
+from publisher.units import format_list
 from publisher.weights.evaluation import require_tensors
 
 
@@ -29,9 +30,7 @@ _Made = tuple[Written, CheckResult | None, list[str]]
 
 
 def _listed(modules: tuple[str, ...]) -> str:
-    if EVERY_MODULE in modules:
-        return "all modules"
-    return ", ".join(modules[:6]) + (f" and {len(modules) - 6} more" if len(modules) > 6 else "")
+    return "all modules" if EVERY_MODULE in modules else format_list(modules, 6)
 
 
 def _make(job: Job, spec: GraphSpec) -> _Made:

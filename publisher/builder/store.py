@@ -78,5 +78,6 @@ def finish(bundle: Bundle, *, free_disk: bool) -> None:
     bundle.lease.end()
     folders = {content.parent for content in bundle.contents.values() if isinstance(content, Path)}
     for folder in folders if free_disk else ():
-        remove_entry(folder)
+        if folder.parent == Store.in_cache().root:
+            remove_entry(folder)
     trim()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from publisher.artifact.bundle import Bundle
 from publisher.artifact.manifest import Port
+from publisher.artifact.summary import STAND_IN
 from publisher.checks import gate
 from publisher.checks.replay import Recording, ReplayedGraph
 from publisher.checks.runs import EmulatedGraph, lean_options
@@ -35,7 +36,7 @@ class BuiltModel(Model):
     def ran_on(self) -> str:
         if self.is_ir:
             return "OpenVINO CPU"
-        return TARGETS[self.manifest.variant.target].provider if self.is_native else "the CPU as a stand-in"
+        return TARGETS[self.manifest.variant.target].provider if self.is_native else STAND_IN
 
     def graph_file(self, name: str) -> Path:
         return self.graph_files[name]

@@ -78,19 +78,16 @@ def _memory(recipe: Recipe, variant: Variant, source: SourceEstimate, check: Che
 
 def costs_of(decisions: Sequence[Decision], check: CheckLevel) -> dict[str, Cost]:
     """The cost of each build among the decisions for one model, by tag."""
-    builds = [decision for decision in decisions if decision.action == "build"]
-    if not builds:
+    if (source := source_estimate(decisions)) is None:
         return {}
-    recipe, lineage = builds[0].model.recipe, builds[0].lineage
-    assert lineage is not None
-    source, costs = estimate(recipe, lineage), {}
+    recipe, costs = decisions[0].model.recipe, {}
     stored = {
         weights_key(decision.tag, recipe.variants[decision.tag], name)
         for decision in decisions
         if decision.same_inputs
         for name in source.parameters
     }
-    for tag in (decision.tag for decision in builds):
+    for tag in (decision.tag for decision in decisions if decision.action == "build"):
         variant = recipe.variants[tag]
         sizes = _sizes(recipe, variant, source)
         files = {weights_key(tag, variant, name): size for name, size in sizes.items()}
@@ -106,14 +103,24 @@ def costs_of(decisions: Sequence[Decision], check: CheckLevel) -> dict[str, Cost
     return costs
 
 
-def files_sent(decision: Decision, check: CheckLevel, *, signed: bool) -> tuple[str, ...]:
+def source_estimate(decisions: Sequence[Decision]) -> SourceEstimate | None:
+    """Of the source that one model's builds share. None if nothing is to be built."""
+    for decision in decisions:
+        if decision.action == "build" and decision.lineage:
+            return estimate(decision.model.recipe, decision.lineage)
+    return None
+
+
+def files_sent(
+    decision: Decision, source: SourceEstimate | None, check: CheckLevel, *, signed: bool
+) -> tuple[str, ...]:
     """Every file that acting on the decision may send. Only the build knows whether it needs some of them."""
     recipe, head = decision.model.recipe, decision.head
     if decision.action == "card" and head:
         return CARD, *([] if has_own_license(decision.model, head.manifest) else [MANIFEST]), LEDGER
-    if decision.action != "build" or decision.lineage is None:
+    if decision.action != "build" or source is None:
         return ()
-    variant, source = recipe.variants[decision.tag], estimate(recipe, decision.lineage)
+    variant = recipe.variants[decision.tag]
     sizes, files = _sizes(recipe, variant, source), list(source.licences)
     for name, size in sizes.items():
         count = math.ceil(size / recipe.shard_size)

@@ -17,6 +17,7 @@ from publisher.registry.branch import require_free_name, require_own_branch
 from publisher.registry.comparison import changes_between
 from publisher.registry.reference import release_tag
 from publisher.registry.repository import Snapshot
+from publisher.units import format_list
 
 Action = Literal["build", "card", "tag", "skip", "fail", "dropped"]
 
@@ -181,10 +182,7 @@ def _what_changed(model: Model, head: Snapshot, lineage: Lineage, check: CheckLe
     ]
     inputs = inputs_of(model, head.tag, lineage, level)
     told = told or [f"{name} changed" for name in inputs if inputs[name] != head.ledger.inputs.get(name)]
-    return (
-        ", ".join(told[:4]) + (f" and {len(told) - 4} more" if len(told) > 4 else "")
-        or "the build key changed"
-    )
+    return format_list(told, 4) or "the build key changed"
 
 
 def _brief(value: object) -> str:

@@ -4,6 +4,8 @@ import difflib
 import re
 from collections.abc import Iterable
 
+from publisher.units import format_list
+
 DEFAULT_ALIAS = "default"
 MAX_LENGTH = 96
 
@@ -51,8 +53,7 @@ def choices_hint(given: str, choices: Iterable[str], most: int = 24) -> str:
     """The end of a message about an unknown word: the nearest choice, then the valid ones."""
     valid = list(choices)
     near = difflib.get_close_matches(given[:MAX_LENGTH].lower(), valid, n=1)
-    listed = ", ".join(valid[:most]) + (f" and {len(valid) - most} more" if len(valid) > most else "")
-    return (f"Did you mean {near[0]}? " if near else "") + f"Choose from: {listed}."
+    return (f"Did you mean {near[0]}? " if near else "") + f"Choose from: {format_list(valid, most)}."
 
 
 def token_problem(token: str) -> str | None:

@@ -94,6 +94,7 @@ class Repository:
         self.registry, self.model = registry, model
         self._refs: Refs | None = None
         self._small_files: dict[tuple[str, str], bytes | None] = {}
+        self._indexes: dict[str, Index] = {}
         self._snapshots: dict[tuple[str, str], Snapshot] = {}
 
     def __str__(self) -> str:
@@ -185,8 +186,12 @@ class Repository:
         return {tag: one.summary for tag, one in self.listing(tags).items() if one.summary}
 
     def index(self) -> Index:
-        data = self.read(self.refs.branches[MAIN], INDEX) if MAIN in self.refs.branches else None
-        return Index() if data is None else decode(Index, data, f"{INDEX} of {self}")
+        commit = self.refs.branches.get(MAIN)
+        if commit is None or (data := self.read(commit, INDEX)) is None:
+            return Index()
+        if commit not in self._indexes:
+            self._indexes[commit] = decode(Index, data, f"{INDEX} of {self}")
+        return self._indexes[commit]
 
     def require_offered(self) -> dict[str, Summary]:
         if offered := self.offered():
