@@ -12,7 +12,7 @@ from benchmarks.recipes import write_recipe
 from publisher.checks.gate import psnr
 from publisher.checks.runs import EmulatedGraph, native_graph
 from publisher.recipe.loader import load_recipe
-from publisher.targets import TARGETS
+from publisher.targets.providers import TARGETS
 
 SIDE = 256
 VARIANTS = {

@@ -13,7 +13,7 @@ import numpy as np
 import onnxruntime
 
 from publisher.runtime.graphs import CudaGraph
-from publisher.targets import TARGETS
+from publisher.targets.providers import TARGETS
 
 _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(int64)": np.int64}
 _RUNS_ON_CUDA = 50

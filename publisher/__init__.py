@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 from publisher.errors import PublisherError
 
 if TYPE_CHECKING:
-    from publisher.builder import build
+    from publisher.builder.building import build
     from publisher.generator import load_pipeline
-    from publisher.puller import pull
+    from publisher.puller.pulling import pull
     from publisher.releaser import publish
 
 __all__ = ["PublisherError", "build", "load_pipeline", "publish", "pull"]
@@ -19,7 +19,12 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 # Imported on first use, so that the command line starts fast and the base install needs no torch.
-_HOMES = {"build": "builder", "load_pipeline": "generator", "publish": "releaser", "pull": "puller"}
+_HOMES = {
+    "build": "builder.building",
+    "load_pipeline": "generator",
+    "publish": "releaser",
+    "pull": "puller.pulling",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -11,17 +11,19 @@ from publisher.artifact.manifest import Lineage
 from publisher.cache import key_of
 from publisher.errors import require_extra
 from publisher.recipe.spec import CheckLevel, Recipe
-from publisher.targets import TARGETS
+from publisher.targets.providers import TARGETS
 
 _PACKAGE = Path(__file__).parent
 _TOOLS = ("publisher", "torch", "diffusers", "transformers", "tokenizers", "numpy", "onnx", "onnx-ir")
 GRAPH_CODE = ("architectures.py", "template.py", "graph", "targets")
 BUILD_CODE = (
     *GRAPH_CODE,
-    "families.py",
+    "families",
     "schedulers.py",
     "builder",
     "checks",
+    "quantization",
+    "inspection",
     "runtime",
     "sources",
     "weights",

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from publisher import events
 from publisher.artifact.documents import LEDGER
-from publisher.artifact.folder import read_manifest, unlisted_files
+from publisher.artifact.reading import read_manifest, unlisted_files
 from publisher.artifact.replacement import edited_files
 from publisher.artifact.staging import is_staging_area
 from publisher.cache import cache_root, is_locked

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from publisher.artifact.documents import MANIFEST
-from publisher.artifact.folder import held_components, read_manifest
-from publisher.artifact.tasks import Task, own_task, require_task
+from publisher.artifact.reading import held_components, read_manifest
+from publisher.artifact.tasks import own_task, require_task
 from publisher.artifact.verification import refuse, verify_folder
 from publisher.cache_leases import Lease
 from publisher.errors import PublisherError, require_extra
-from publisher.puller import pull
+from publisher.families.family import Task
 from publisher.puller.choice import obstacle_to
+from publisher.puller.pulling import pull
 from publisher.recipe import vocabulary
 
 if TYPE_CHECKING:

@@ -16,10 +16,10 @@ from publisher.artifact.manifest import Manifest
 from publisher.artifact.parallel import Workers, results_of
 from publisher.artifact.signing import Signer
 from publisher.errors import PublisherError
-from publisher.planner import Decision, Model, Recipes, load_job, plan
 from publisher.planner.cards import card_of, description_of, own_card
 from publisher.planner.costs import files_sent, source_estimate
-from publisher.planner.decisions import inputs_of
+from publisher.planner.decisions import Decision, inputs_of, plan
+from publisher.planner.selection import Recipes, SelectedModel, load_selection
 from publisher.recipe.spec import CheckLevel
 from publisher.registry.branch import settle
 from publisher.registry.comparison import compare_manifests
@@ -94,7 +94,7 @@ def publish(
 
     Every variant gets its turn; PublishError is raised at the end if any failed.
     """
-    job = load_job(recipes, to, variants, public)
+    job = load_selection(recipes, to, variants, public)
     decisions = plan(job, check=check, rebuild=rebuild, signer=signer, unsigned=unsigned)
     work = [list(group) for _, group in itertools.groupby(decisions, lambda one: one.model.recipe.name)]
     if signer and any(decision.action == "build" for decision in decisions):
@@ -177,7 +177,7 @@ def _dry_run(
     return outcomes
 
 
-def _carry_out(model: Model, decisions: list[Decision], settings: _Settings) -> list[Outcome]:
+def _carry_out(model: SelectedModel, decisions: list[Decision], settings: _Settings) -> list[Outcome]:
     outcomes = {one.tag: _touch_up(one) for one in decisions if one.action != "build"}
     builds = {one.tag: one for one in decisions if one.action == "build"}
     releases: dict[str, Future[Outcome]] = {}
@@ -204,13 +204,13 @@ def _carry_out(model: Model, decisions: list[Decision], settings: _Settings) -> 
 
 
 def _build(
-    model: Model, decisions: list[Decision], settings: _Settings
+    model: SelectedModel, decisions: list[Decision], settings: _Settings
 ) -> Generator[tuple[str, Bundle | PublisherError], None, None]:
-    from publisher import builder
+    from publisher.builder import building
 
     lineage, tags = decisions[0].lineage, [decision.tag for decision in decisions]
     assert lineage is not None
-    yield from builder.build_bundles(
+    yield from building.build_bundles(
         model.recipe, tags, lineage, check=settings.check, rebuild=settings.rebuild
     )
 
@@ -230,7 +230,7 @@ def _touch_up(decision: Decision) -> Outcome:
     return _foreseen(decision)
 
 
-def _portable_card(model: Model, manifest: Manifest) -> str:
+def _portable_card(model: SelectedModel, manifest: Manifest) -> str:
     return card_of(model, manifest, f"{NAMESPACE_MARK}/{manifest.name}")
 
 
@@ -238,7 +238,7 @@ def _release(decision: Decision, built: Bundle | PublisherError, settings: _Sett
     if isinstance(built, PublisherError):
         events.notice(f"{decision.model.recipe.name}:{decision.tag} failed, and is not published.")
         return _outcome(decision, "failed", str(built))
-    from publisher import builder
+    from publisher.builder.store import finish
 
     try:
         effect, made = release(
@@ -248,7 +248,7 @@ def _release(decision: Decision, built: Bundle | PublisherError, settings: _Sett
         settings.limits.extend([error] if isinstance(error, LimitError) else [])
         return _outcome(decision, "failed", str(error))
     finally:
-        builder.finish(built, free_disk=settings.free_disk)
+        finish(built, free_disk=settings.free_disk)
     if effect == "withdrawn":
         return _outcome(decision, "unchanged", f"the same files as r{made.number}, which was rolled back")
     if effect == "same digest":
@@ -281,7 +281,7 @@ def _drift(decision: Decision, built: Manifest) -> tuple[str, ...]:
     return tuple(change.name for change in compare_manifests(decision.head.manifest, built)["files"])
 
 
-def _refresh_overview(model: Model, decisions: list[Decision], replace_card: bool) -> list[Outcome]:
+def _refresh_overview(model: SelectedModel, decisions: list[Decision], replace_card: bool) -> list[Outcome]:
     """Also when no variant changed: an alias may have, or an earlier run may have stopped short of this."""
     try:
         changed = update_overview(model.repository, model.aliases, replace_card=replace_card)

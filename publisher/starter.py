@@ -14,12 +14,13 @@ from pydantic import ValidationError
 
 from publisher.cache import key_of
 from publisher.errors import RecipeError, require_extra
-from publisher.families import FAMILIES, Family
-from publisher.recipe import names, schema, shipped, vocabulary
+from publisher.families.family import Family
+from publisher.families.known import FAMILIES
+from publisher.recipe import as_written, names, shipped, vocabulary
 from publisher.recipe.loader import recipes_in
 from publisher.recipe.spec import Location, Source
-from publisher.sources.layout import WEIGHT_SUFFIXES
-from publisher.sources.links import file_name_of
+from publisher.sources.locations.links import file_name_of
+from publisher.sources.locations.model_files import WEIGHT_SUFFIXES
 
 if TYPE_CHECKING:
     from publisher.sources.survey import Survey
@@ -47,16 +48,16 @@ _CHANGES = """\
 
 
 @dataclass(frozen=True)
-class Draft:
+class RecipeDraft:
     """A recipe's text, and the name of its file unless the user chooses one."""
 
     file_name: str
     text: str
 
 
-def starter_recipe() -> Draft:
+def starter_recipe() -> RecipeDraft:
     family = FAMILIES["sd15"]
-    return Draft(
+    return RecipeDraft(
         "recipe.yaml",
         f"name: my-model-onnx  # also the repository's name\nlicense: {family.license}\n"
         "source:  # a Hub `repo`, a local `path`, or a `url` with its `sha256`\n"
@@ -64,16 +65,16 @@ def starter_recipe() -> Draft:
     )
 
 
-def draft_recipe(what: str | None, folder: Path, options: Mapping[str, str]) -> Draft:
+def draft_recipe(what: str | None, folder: Path, options: Mapping[str, str]) -> RecipeDraft:
     """`folder` is where the recipe will lie. `options` are further fields of `source`."""
     if what is None or what in shipped.names():
         if options:
             raise RecipeError(
                 f"--{min(options)} describes a checkpoint: name its file, folder or repository."
             )
-        return Draft(f"{what}.yaml", shipped.text(what)) if what else starter_recipe()
+        return RecipeDraft(f"{what}.yaml", shipped.text(what)) if what else starter_recipe()
     require_extra("build", "numpy", "ml_dtypes")
-    from publisher.sources.detection import UndecidedFamilyError
+    from publisher.sources.formats.detection import UndecidedFamilyError
     from publisher.sources.survey import survey
 
     try:
@@ -81,7 +82,7 @@ def draft_recipe(what: str | None, folder: Path, options: Mapping[str, str]) -> 
     except UndecidedFamilyError as error:
         raise RecipeError(error.asking("Run this again with", "--family {}")) from None
     name = _name_of(found.source, folder)
-    return Draft(f"{name}.yaml", _text_of(found, name, folder))
+    return RecipeDraft(f"{name}.yaml", _text_of(found, name, folder))
 
 
 def _source_of(what: str, options: Mapping[str, str]) -> Source:
@@ -101,7 +102,7 @@ def _source_of(what: str, options: Mapping[str, str]) -> Source:
             + names.choices_hint(what, shipped.names())
         )
     try:
-        written = schema.Source.model_validate({**fields, **options}, context=Path.cwd())
+        written = as_written.WrittenSource.model_validate({**fields, **options}, context=Path.cwd())
     except ValidationError as error:
         problem = error.errors()[0]
         cause = problem["msg"].removeprefix("Value error, ")

@@ -8,7 +8,6 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from publisher.artifact.manifest import Port
-from publisher.families import ComponentName
 from publisher.recipe.spec import Precision
 
 MODEL_FILE = "model.onnx"
@@ -119,7 +118,7 @@ class GraphSpec(Frozen):
     module names within the component. `residual_divisor` shrinks a VAE's residual stream.
     """
 
-    component: ComponentName
+    component: str
     class_name: str
     config: dict[str, Any]
     precision: Precision = "fp32"

@@ -45,7 +45,7 @@ def _die_at(step, root):
 
 
 def _run(arguments, environment, output, fake, die_at, file_limit):
-    from publisher import builder
+    from publisher.builder import building
     from publisher.cli.main import main
     from publisher.planner import costs
     from tests import fake_builder
@@ -56,7 +56,7 @@ def _run(arguments, environment, output, fake, die_at, file_limit):
     if "HF_ENDPOINT" in environment:
         point_at(environment["HF_ENDPOINT"])
     if fake:
-        builder.build_bundles = fake_builder.build_bundles
+        building.build_bundles = fake_builder.build_bundles
         costs.estimate = fake_builder.estimate
         os.fsync, sleep = lambda _: None, time.sleep
         time.sleep = lambda seconds: sleep(seconds / 10)

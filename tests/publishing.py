@@ -107,12 +107,12 @@ class Site:
 @pytest.fixture
 def workplace(tmp_path, monkeypatch):
     """An empty current folder and cache, and the fake builder."""
-    from publisher import builder
+    from publisher.builder import building
     from publisher.planner import costs
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PUBLISHER_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(builder, "build_bundles", fake_builder.build_bundles)
+    monkeypatch.setattr(building, "build_bundles", fake_builder.build_bundles)
     monkeypatch.setattr(costs, "estimate", fake_builder.estimate)
     monkeypatch.setattr(os, "fsync", lambda _: None)  # Slow, and no test cuts the power.
     fake_builder.built.clear()

@@ -10,12 +10,14 @@ import pytest
 from click.testing import CliRunner
 
 import publisher
-from publisher import builder, sources
 from publisher.artifact.checksums import has_content
+from publisher.builder import building, store
 from publisher.cache_entries import REBUILDABLE, entries_in
 from publisher.cli.main import main
 from publisher.errors import PublisherError
 from publisher.recipe.loader import load_recipe
+from publisher.sources.locations import pinning
+from publisher.sources.locations.hashes import hash_of
 from tests import models
 from tests.building import write_recipe
 from tests.bundles import read_tree
@@ -60,7 +62,7 @@ def test_cleaning_removes_all_of_ours_and_nothing_else(tiny, hub, empty_cache):
     hub.seed("acme/files", {"a.zip": archive}), hub.seed("acme/vae", tiny("vae"))
     link = {
         "url": f"{hub.url}/acme/files/resolve/main/a.zip",
-        "sha256": sources.hashes.hash_of(archive, "sha256"),
+        "sha256": hash_of(archive, "sha256"),
     }
     publisher.build(write_recipe(Path(), link, {"a": {}}, components=["text_encoder"]), "out")
     publisher.publish(write_recipe(Path(), {"repo": "acme/vae"}, {"a": {}}))
@@ -108,7 +110,7 @@ def test_a_source_that_keeps_changing_stays_under_the_limit(monkeypatch):
 
 def test_other_commands_leave_the_files_that_a_publisher_has_yet_to_send(tiny, monkeypatch):
     recipe = load_recipe(vae_recipe(tiny("vae")))
-    bundles = builder.build_bundles(recipe, ["a"], sources.pin(recipe), check="none")
+    bundles = building.build_bundles(recipe, ["a"], pinning.pin(recipe), check="none")
     _, bundle = next(bundles)
     files = {
         file: bundle.manifest.files[path] for path, file in bundle.contents.items() if isinstance(file, Path)
@@ -119,7 +121,7 @@ def test_other_commands_leave_the_files_that_a_publisher_has_yet_to_send(tiny, m
     for arguments in (publish, (*publish, "--rebuild"), ("clean", "cache", "--yes")):
         assert Command(*arguments, fake=False).wait() == 0
         assert all(has_content(file, entry) for file, entry in files.items())
-    builder.finish(bundle, free_disk=True)
+    store.finish(bundle, free_disk=True)
     assert not any(map(Path.exists, files))
 
 

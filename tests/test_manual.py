@@ -15,7 +15,7 @@ from click.testing import CliRunner
 
 from publisher.artifact.card import render_card
 from publisher.cli.main import main
-from publisher.recipe import schema, variants
+from publisher.recipe import as_written, variants
 from publisher.recipe.catalog import WrittenCatalog, load_catalog
 from publisher.recipe.loader import load_recipe
 from publisher.recipe.spec import Card
@@ -82,12 +82,12 @@ def test_links_lead_somewhere(page):
 def test_every_field_is_documented():
     text = "".join((DOCS / f"{page}.md").read_text("utf-8") for page in ("recipes", "sampling", "cards"))
     models = (
-        schema.WrittenRecipe,
-        schema.Source,
-        schema.Lora,
-        schema.Embedding,
-        schema.Sampling,
-        schema.Sample,
+        as_written.WrittenRecipe,
+        as_written.WrittenSource,
+        as_written.WrittenLora,
+        as_written.WrittenEmbedding,
+        as_written.WrittenSampling,
+        as_written.WrittenSample,
         variants.Matrix,
         WrittenCatalog,
     )

@@ -10,7 +10,7 @@ import pytest
 
 import publisher
 from publisher import publish, pull
-from publisher.artifact.folder import read_manifest
+from publisher.artifact.reading import read_manifest
 from publisher.artifact.verification import verify_folder
 from tests.building import build
 from tests.processes import KILLED, Command

@@ -8,11 +8,12 @@ import torch
 from click.testing import CliRunner
 from safetensors.torch import load_file
 
-from publisher import sources
 from publisher.cli.main import main
-from publisher.families import FAMILIES
+from publisher.families.known import FAMILIES
 from publisher.recipe import shipped
 from publisher.recipe.loader import load_recipe
+from publisher.sources.locations import pinning
+from publisher.sources.opening import open_checkpoint
 from publisher.starter import draft_recipe
 from tests.sources.support import opened, original_checkpoint, save, with_ema
 from tests.sources.test_single_file import skeleton
@@ -31,7 +32,7 @@ def init(*arguments, status=0):
 
 def checkpoint_of(path):
     recipe = load_recipe(path)
-    return sources.open_checkpoint(recipe, sources.pin(recipe))
+    return open_checkpoint(recipe, pinning.pin(recipe))
 
 
 def test_the_starter_loads_and_replaces_nothing_unasked():

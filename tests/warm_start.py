@@ -3,9 +3,9 @@
 import filelock
 import httpx2
 
-import publisher.builder
+import publisher.builder.building
 import publisher.cli.main
-import publisher.puller
+import publisher.puller.pulling
 import publisher.registry.hub
 import publisher.releaser
 from publisher.artifact.card import render_card, render_overview

@@ -6,9 +6,10 @@ from publisher.artifact.card_markdown import TEMPLATES, Markdown, code, link, te
 from publisher.artifact.manifest import CheckResult, Manifest, Origin, Port
 from publisher.artifact.summary import STAND_IN, Summary
 from publisher.artifact.tasks import is_xl, own_task, task_obstacle
-from publisher.families import FAMILIES
+from publisher.families.known import FAMILIES
 from publisher.recipe.vocabulary import LICENSES
-from publisher.targets import TARGETS, Target
+from publisher.targets.providers import TARGETS
+from publisher.targets.target import Target
 
 _HUB = "https://huggingface.co"
 _RESTRICTIONS_START = "You agree not to use the Model"

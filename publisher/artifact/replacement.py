@@ -23,9 +23,9 @@ from publisher.artifact.documents import (
     documents_of,
     encode,
 )
-from publisher.artifact.folder import read_document, read_manifest, unlisted_files
 from publisher.artifact.ledger import Ledger
 from publisher.artifact.manifest import Manifest
+from publisher.artifact.reading import read_document, read_manifest, unlisted_files
 from publisher.artifact.staging import Staging, copy_access, staging
 from publisher.errors import PublisherError, VerificationError
 from publisher.units import format_list

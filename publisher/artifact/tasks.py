@@ -1,12 +1,10 @@
 """What an artifact can be asked to do, going by its manifest."""
 
 from collections.abc import Collection
-from typing import Literal
 
 from publisher.artifact.manifest import Manifest
 from publisher.errors import PublisherError
-
-Task = Literal["text-to-image", "image-to-image", "inpainting"]
+from publisher.families.family import Task
 
 # What each task adds to the name of diffusers' pipeline class.
 PIPELINE_INFIXES: dict[Task, str] = {

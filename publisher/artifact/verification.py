@@ -14,10 +14,16 @@ from publisher.artifact.checksums import entry_of, sha256sums
 from publisher.artifact.disk import chunks_of
 from publisher.artifact.documents import CARD, CHECKSUMS, LEDGER, decode
 from publisher.artifact.external_data import external_locations
-from publisher.artifact.folder import files_for, held_components, read_document, read_manifest, unlisted_files
 from publisher.artifact.ledger import Ledger
 from publisher.artifact.manifest import FileEntry, Manifest
 from publisher.artifact.parallel import for_each_file, reported
+from publisher.artifact.reading import (
+    files_for,
+    held_components,
+    read_document,
+    read_manifest,
+    unlisted_files,
+)
 from publisher.errors import VerificationError
 
 # What git and huggingface_hub keep in a folder that they download.

@@ -2,18 +2,19 @@
 
 import xxhash
 
+from publisher import memos
 from publisher.artifact.bundle import Bundle
 from publisher.artifact.manifest import DrawingResult, Manifest
-from publisher.artifact.tasks import Task, own_task, task_obstacle
+from publisher.artifact.tasks import own_task, task_obstacle
 from publisher.build_key import BUILD_CODE, code_hash, tool_versions
-from publisher.builder import memos
-from publisher.builder.job import Job
+from publisher.builder.variant_build import VariantBuild
 from publisher.cache import key_of
 from publisher.checks import gate
 from publisher.checks.runs import runtime_identity
 from publisher.errors import CheckError, PublisherError
+from publisher.families.family import Task
 from publisher.recipe.spec import Precision
-from publisher.targets import TARGETS
+from publisher.targets.providers import TARGETS
 from publisher.template import Frozen
 
 # In dB. Faults are found by a replay, with nothing rounded; these stop a precision from ruining the picture.
@@ -39,7 +40,7 @@ def coarsest_precision(manifest: Manifest) -> Precision:
     return max(used, key=gate.TOLERANCES.__getitem__)
 
 
-def source_key(job: Job, manifest: Manifest) -> str:
+def source_key(job: VariantBuild, manifest: Manifest) -> str:
     """A name for all that the source's pictures depend on. Variants of one size share it."""
     checkpoint = job.checkpoint
     return key_of(
@@ -65,30 +66,30 @@ def variant_key(manifest: Manifest) -> str:
     return key_of(manifest.digest, manifest.variant.model_dump(mode="json"), manifest.tools, runtime)
 
 
-def _draw(bundle: Bundle, job: Job, task: Task) -> DrawingResult:
-    from publisher.checks import pictures
+def _draw(bundle: Bundle, job: VariantBuild, task: Task) -> DrawingResult:
+    from publisher.checks import picture_comparison
     from publisher.checks.built_model import built_model
 
     manifest = bundle.manifest
-    request = pictures.brief_request(job.checkpoint, manifest, task)
+    request = picture_comparison.brief_request(job.checkpoint, manifest, task)
     assert request.size and request.steps
     with built_model(bundle, brief=manifest.variant.size is None) as model:
 
         def draw_source() -> Encoded:
             networks, label = job.source_networks(model), "Drawing with diffusers"
-            drawn = pictures.draw_source(
+            drawn = picture_comparison.draw_source(
                 job.checkpoint, manifest, networks, task, request, label, recorded=True
             )
             return Encoded(data=drawn.encode())
 
         key = key_of("source's drawing", source_key(job, manifest))
-        source = pictures.SourcePicture.decode(
+        source = picture_comparison.SourcePicture.decode(
             memos.memoized("references", key, Encoded, draw_source, job.is_stale).data
         )
-        pictures.require_same_wiring(model, task, request, source)
-        picture, _ = pictures.draw_variant(model, request, f"Drawing with {manifest.tag}")
+        picture_comparison.require_same_wiring(model, task, request, source)
+        picture, _ = picture_comparison.draw_variant(model, request, f"Drawing with {manifest.tag}")
     precision = coarsest_precision(manifest)
-    psnr, least = pictures.psnr(picture.pixels, source.pixels), LEAST_PSNR[precision]
+    psnr, least = picture_comparison.psnr(picture.pixels, source.pixels), LEAST_PSNR[precision]
     if not psnr >= least:
         raise CheckError(f"its picture is {psnr:.1f} dB from diffusers', where {precision} needs {least} dB.")
     return DrawingResult(
@@ -96,7 +97,7 @@ def _draw(bundle: Bundle, job: Job, task: Task) -> DrawingResult:
     )
 
 
-def with_drawing_check(bundle: Bundle, job: Job) -> Bundle:
+def with_drawing_check(bundle: Bundle, job: VariantBuild) -> Bundle:
     """The bundle with the result in its manifest. Raises CheckError if it draws another picture, or none."""
     manifest = bundle.manifest
     task = drawing_task(manifest)

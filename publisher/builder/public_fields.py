@@ -10,11 +10,11 @@ from typing import Any
 from pydantic import BaseModel
 
 from publisher.checkpoint import SCHEDULER_FILE
-from publisher.families import NETWORK_OF, TOKENIZER_OF
-from publisher.sources import config_fields as checked
-from publisher.sources.blueprint import FEATURE_EXTRACTOR_FILE
-from publisher.sources.config_files import encode
-from publisher.sources.layout import CARRIED
+from publisher.families.components import NETWORK_OF, TOKENIZER_OF
+from publisher.sources.formats import config_fields as checked
+from publisher.sources.formats.blueprint import FEATURE_EXTRACTOR_FILE
+from publisher.sources.formats.config_files import encode
+from publisher.sources.locations.model_files import CARRIED
 
 # A field's name, and the fields of the objects inside it. `*` stands for any name.
 Fields = Mapping[str, "Fields"]

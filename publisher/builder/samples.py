@@ -11,21 +11,20 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from publisher import events
+from publisher import events, memos
 from publisher.artifact.bundle import Bundle
 from publisher.artifact.checksums import entry_of
 from publisher.artifact.manifest import SampleRecord
-from publisher.artifact.tasks import Task
-from publisher.builder import memos
 from publisher.builder.drawing_check import coarsest_precision, drawing_task, source_key, variant_key
-from publisher.builder.job import Job
+from publisher.builder.variant_build import VariantBuild
 from publisher.cache import key_of
-from publisher.checks import pictures
+from publisher.checks import picture_comparison
 from publisher.checks.built_model import BuiltModel, built_model
 from publisher.errors import CheckError
+from publisher.families.family import Task
 from publisher.recipe.spec import Precision, Sample
 from publisher.runtime import drawing
-from publisher.runtime.pictures import keep_unmasked, picture_of, read_picture
+from publisher.runtime.image_files import keep_unmasked, picture_of, read_picture
 from publisher.runtime.pipelines import Choices, assemble, fewest_steps, graph_modules
 from publisher.template import Frozen
 
@@ -59,7 +58,7 @@ def _drawn(pixels: NDArray[Any], request: drawing.Request) -> Drawn:
 
 def _start_picture(sample: Sample, size: tuple[int, int] | None, native: tuple[int, int]) -> Image.Image:
     if sample.image is None:
-        return pictures.pattern(*(size or native))
+        return picture_comparison.pattern(*(size or native))
     picture = read_picture(sample.image)
     return picture.resize(size or drawing.size_for(picture, native), Image.Resampling.LANCZOS)
 
@@ -75,7 +74,7 @@ def _request(model: BuiltModel, sample: Sample, task: Task | None) -> drawing.Re
     if task == "text-to-image":
         return replace(request, steps=steps, size=size or drawing.native_size(pipeline))
     start = _start_picture(sample, size, drawing.native_size(pipeline))
-    return pictures.with_start(replace(request, steps=steps, size=start.size), task, start)
+    return picture_comparison.with_start(replace(request, steps=steps, size=start.size), task, start)
 
 
 def _round_trip(networks: Callable[[], dict[str, Any]], request: drawing.Request, label: str) -> Drawn:
@@ -86,11 +85,13 @@ def _round_trip(networks: Callable[[], dict[str, Any]], request: drawing.Request
     return _drawn(result[0].permute(1, 2, 0).numpy() / 2 + 0.5, request)
 
 
-def _by_source(job: Job, model: BuiltModel, task: Task | None, request: drawing.Request, label: str) -> Drawn:
+def _by_source(
+    job: VariantBuild, model: BuiltModel, task: Task | None, request: drawing.Request, label: str
+) -> Drawn:
     if task is None:
         return _round_trip(partial(job.source_networks, model), request, label)
     networks = job.source_networks(model)
-    drawn = pictures.draw_source(
+    drawn = picture_comparison.draw_source(
         job.checkpoint, model.manifest, networks, task, request, label, recorded=False
     )
     return _drawn(drawn.pixels, request)
@@ -99,11 +100,11 @@ def _by_source(job: Job, model: BuiltModel, task: Task | None, request: drawing.
 def _by_variant(model: BuiltModel, task: Task | None, request: drawing.Request, label: str) -> Drawn:
     if task is None:
         return _round_trip(lambda: graph_modules(model, model.components(one_at_a_time=True)), request, label)
-    picture, flagged = pictures.draw_variant(model, request, label)
+    picture, flagged = picture_comparison.draw_variant(model, request, label)
     return Drawn(pixels=picture.pixels.tobytes(), png=_png(picture.image), flagged=flagged)
 
 
-def with_samples(bundle: Bundle, samples: tuple[Sample, ...], job: Job) -> Bundle:
+def with_samples(bundle: Bundle, samples: tuple[Sample, ...], job: VariantBuild) -> Bundle:
     """The bundle with its card's pictures. Raises CheckError if one is too far from the source's."""
     manifest = bundle.manifest
     task, precision = drawing_task(manifest), coarsest_precision(manifest)
@@ -126,7 +127,9 @@ def with_samples(bundle: Bundle, samples: tuple[Sample, ...], job: Job) -> Bundl
                     ),
                 )
             )
-            psnr = pictures.psnr(*(np.frombuffer(each.pixels, np.float32) for each in (picture, reference)))
+            psnr = picture_comparison.psnr(
+                *(np.frombuffer(each.pixels, np.float32) for each in (picture, reference))
+            )
             if not psnr >= LEAST_PSNR[precision]:
                 raise CheckError(
                     f"Sample {number} failed its check: it is {psnr:.1f} dB from the source's picture, where "

@@ -6,7 +6,7 @@ import numpy as np
 
 from publisher.checkpoint import Checkpoint, Network
 from publisher.errors import BuildError
-from publisher.families import NETWORK_OF, ComponentName
+from publisher.families.components import NETWORK_OF
 from publisher.recipe.spec import Recipe, Variant
 from publisher.template import EVERY_MODULE, LARGEST_DIVISOR, GraphSpec
 
@@ -26,7 +26,7 @@ def _without_bookkeeping(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def components_of(recipe: Recipe, checkpoint: Checkpoint) -> list[ComponentName]:
+def components_of(recipe: Recipe, checkpoint: Checkpoint) -> list[str]:
     present = [name for name, network in NETWORK_OF.items() if network in checkpoint.networks]
     if absent := set(recipe.components or ()) - set(present):
         raise BuildError(f"`components` names {', '.join(sorted(absent))}, which the source does not have.")
@@ -42,7 +42,7 @@ def _pooled_width(checkpoint: Checkpoint) -> int:
     return int(config["projection_class_embeddings_input_dim"] - time_ids * config["addition_time_embed_dim"])
 
 
-def _residual_divisor(vae: Network, component: ComponentName) -> int:
+def _residual_divisor(vae: Network, component: str) -> int:
     """As much room as the weights can give before they turn subnormal, which some GPUs flush to zero.
 
     Activations grow with the weights: SDXL's gets 128 for a peak of 400,000, and SD1.5's 32 for 2,000.
@@ -54,7 +54,7 @@ def _residual_divisor(vae: Network, component: ComponentName) -> int:
     )
 
 
-def graph_spec(checkpoint: Checkpoint, variant: Variant, component: ComponentName) -> GraphSpec:
+def graph_spec(checkpoint: Checkpoint, variant: Variant, component: str) -> GraphSpec:
     """Holds nothing that the graph does not depend on, so that templates are shared widely."""
     network = checkpoint.networks[NETWORK_OF[component]]
     precision = variant.precision_of(component)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from publisher import memos
 from publisher.artifact.bundle import Bundle
 from publisher.artifact.checksums import has_content
 from publisher.artifact.disk import is_real_file
 from publisher.artifact.manifest import FileEntry
-from publisher.builder import memos
 from publisher.cache import cache_area, entry_lock
 from publisher.cache_entries import remove_entry, trim
 from publisher.cache_leases import hold, is_held
@@ -23,13 +23,13 @@ class _Index(Frozen):
 
 
 @dataclass(frozen=True)
-class Stored:
+class ComponentFiles:
     folder: Path
     files: dict[str, FileEntry]
 
 
 @dataclass(frozen=True)
-class Store:
+class ComponentStore:
     """Components are written below `root`. Those of the artifact in `previous` are never removed."""
 
     root: Path
@@ -41,7 +41,7 @@ class Store:
 
     def stored(
         self, component: str, key: str, write: Callable[[Path], dict[str, FileEntry]], *, rebuild: bool
-    ) -> Stored:
+    ) -> ComponentFiles:
         """The files for `key`, made by `write` in an empty folder unless they are there and whole."""
         folder, partial = self.root / key, self.root / f"{key}.partial"
         hold(folder)
@@ -52,7 +52,7 @@ class Store:
                     files = {place / name: entry for name, entry in index.files.items()}
                     if all(is_real_file(file) and has_content(file, files[file]) for file in files):
                         os.utime(place)
-                        return Stored(place, index.files)
+                        return ComponentFiles(place, index.files)
             # Files that another command is reading are replaced one by one, and so are never absent.
             if not is_held(folder, by_others=True):
                 shutil.rmtree(folder, ignore_errors=True)
@@ -64,7 +64,7 @@ class Store:
                     (partial / name).replace(folder / name)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
-            return Stored(folder, memos.remember("hashes", key, _Index(files=written)).files)
+            return ComponentFiles(folder, memos.remember("hashes", key, _Index(files=written)).files)
 
     def remove(self, folder: Path) -> None:
         if folder.parent == self.root:
@@ -78,6 +78,6 @@ def finish(bundle: Bundle, *, free_disk: bool) -> None:
     bundle.lease.end()
     folders = {content.parent for content in bundle.contents.values() if isinstance(content, Path)}
     for folder in folders if free_disk else ():
-        if folder.parent == Store.in_cache().root:
+        if folder.parent == ComponentStore.in_cache().root:
             remove_entry(folder)
     trim()

@@ -1,17 +1,16 @@
 """Writes a component and checks it, moving modules to fp32 until fp16 has range enough."""
 
-from publisher import events
+from publisher import events, memos
 from publisher.artifact.manifest import CheckResult, FileEntry
-from publisher.builder import memos
-from publisher.builder.job import Job, Written
 from publisher.builder.openvino_ir import IR_FILE
+from publisher.builder.variant_build import VariantBuild, WrittenGraph
 from publisher.checks import gate
 from publisher.checks.headroom import ShortOfHeadroom
 from publisher.checks.references import References
 from publisher.checks.runs import runtime_identity
 from publisher.checks.unrounded import Unrounded
 from publisher.errors import CheckError
-from publisher.targets import TARGETS
+from publisher.targets.providers import TARGETS
 from publisher.template import EVERY_MODULE, MODEL_FILE, Frozen, GraphSpec
 
 # Each round widens the modules that overflowed; what they feed may overflow in the next.
@@ -27,7 +26,9 @@ class Verdict(Frozen):
     overflow: str = ""
 
 
-def _unrounded(job: Job, spec: GraphSpec, written: Written, references: References) -> Unrounded:
+def _unrounded(
+    job: VariantBuild, spec: GraphSpec, written: WrittenGraph, references: References
+) -> Unrounded:
     """One case reaches every weight and node."""
     any_size = None
     if spec.size and job.can_resize:
@@ -37,10 +38,12 @@ def _unrounded(job: Job, spec: GraphSpec, written: Written, references: Referenc
     return Unrounded(written.template, any_size, written.tensors, bool(spec.quantized), case)
 
 
-def _subject(job: Job, spec: GraphSpec, written: Written, references: References) -> gate.Subject:
+def _subject(
+    job: VariantBuild, spec: GraphSpec, written: WrittenGraph, references: References
+) -> gate.CheckedGraph:
     # fp16 inputs and outputs round the results of a component that computes in fp32.
     precision = "fp16" if spec.io_precision == "fp16" and spec.precision == "fp32" else spec.precision
-    return gate.Subject(
+    return gate.CheckedGraph(
         spec.component,
         written.stored.folder / MODEL_FILE,
         TARGETS[spec.target],
@@ -55,7 +58,7 @@ def _widen(spec: GraphSpec, modules: tuple[str, ...]) -> GraphSpec:
     return spec.model_copy(update={"keep_fp32": spec.keep_fp32 + modules})
 
 
-def write_checked(job: Job, spec: GraphSpec) -> tuple[Written, Verdict]:
+def write_checked(job: VariantBuild, spec: GraphSpec) -> tuple[WrittenGraph, Verdict]:
     references = job.references(spec)
     target = TARGETS[spec.target]
     runtime = runtime_identity(target, gate.runs_natively(target, job.as_openvino))

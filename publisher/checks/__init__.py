@@ -1,1 +1,1 @@
-"""The gate before a release, and the static check that anyone can run on an ONNX file."""
+"""The checks that a variant must pass before it is released."""

@@ -15,7 +15,7 @@ from publisher.checks.source_pipeline import written_out
 from publisher.runtime.graphs import Graph, OnnxGraph
 from publisher.runtime.models import Model
 from publisher.runtime.sessions import CPU_PROVIDER
-from publisher.targets import TARGETS
+from publisher.targets.providers import TARGETS
 
 
 @dataclass(frozen=True)

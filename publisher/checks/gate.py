@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from publisher.artifact.manifest import CheckResult
 from publisher.checks import headroom
-from publisher.checks.inspection import inspect_model
 from publisher.checks.probes import Arrays, Case
 from publisher.checks.runs import EmulatedGraph, converted_graph, native_graph
 from publisher.checks.unrounded import Unrounded, run_unrounded
 from publisher.errors import CheckError, Fault
+from publisher.inspection.reports import inspect_model
 from publisher.recipe.spec import Precision
 from publisher.runtime.graphs import Graph, import_openvino
 from publisher.runtime.sessions import (
@@ -24,7 +24,7 @@ from publisher.runtime.sessions import (
     import_onnxruntime,
     is_available,
 )
-from publisher.targets import Target
+from publisher.targets.target import Target
 
 # The most that a graph or a pipeline may err when nothing in it is rounded. More than this is a fault.
 FAULT_LIMIT = 1e-4
@@ -33,7 +33,7 @@ TOLERANCES: dict[Precision, float] = {"fp32": FAULT_LIMIT, "fp16": 2e-2, "int8":
 
 
 @dataclass(frozen=True)
-class Subject:
+class CheckedGraph:
     """`name` is for messages. `converted` is the OpenVINO IR made from `model`, if that is what ships.
 
     `unrounded` is None in fp32, where the graph as it runs is held to the limit for faults.
@@ -61,18 +61,18 @@ def psnr(actual: NDArray[Any], expected: NDArray[Any]) -> float:
     return 10 * math.log10(4 / max(float(np.mean(difference**2)), 1e-20))
 
 
-def _run(subject: Subject, graph: Graph, inputs: Arrays, label: str) -> Arrays:
+def _run(subject: CheckedGraph, graph: Graph, inputs: Arrays, label: str) -> Arrays:
     try:
         return graph(inputs)
     except ProviderError as error:
         raise CheckError(f"{subject.name} does not run at {label}: {error.__cause__ or error}") from error
 
 
-def _run_all(subject: Subject, graph: Graph, cases: Sequence[Case]) -> list[Arrays]:
+def _run_all(subject: CheckedGraph, graph: Graph, cases: Sequence[Case]) -> list[Arrays]:
     return [_run(subject, graph, case.inputs, case.label) for case in cases]
 
 
-def _run_emulated(subject: Subject, cases: Sequence[Case]) -> tuple[list[Arrays], dict[str, Any]]:
+def _run_emulated(subject: CheckedGraph, cases: Sequence[Case]) -> tuple[list[Arrays], dict[str, Any]]:
     """The results, and the fields of a CheckResult that give the range."""
     graph = EmulatedGraph(subject.model, cases[0].expected)
     results, runs = [], []
@@ -92,7 +92,7 @@ def _run_emulated(subject: Subject, cases: Sequence[Case]) -> tuple[list[Arrays]
     return results, ranges
 
 
-def _unrounded_error(subject: Subject, source: Unrounded) -> float | None:
+def _unrounded_error(subject: CheckedGraph, source: Unrounded) -> float | None:
     """Also holds each stored weight against the source's."""
     try:
         outputs = run_unrounded(subject.model, subject.converted, source)
@@ -108,7 +108,7 @@ def _unrounded_error(subject: Subject, source: Unrounded) -> float | None:
         raise Fault(str(error)) from error
 
 
-def _run_natively(subject: Subject, cases: Sequence[Case]) -> list[Arrays]:
+def _run_natively(subject: CheckedGraph, cases: Sequence[Case]) -> list[Arrays]:
     if subject.converted:
         return _run_all(subject, converted_graph(subject.model, subject.converted), cases)
     graph = native_graph(subject.model, subject.target, cases[0].expected, exact=subject.precision == "fp32")
@@ -116,7 +116,7 @@ def _run_natively(subject: Subject, cases: Sequence[Case]) -> list[Arrays]:
 
 
 def _compare(
-    subject: Subject, cases: Sequence[Case], results: Sequence[Arrays], where: str, precision: Precision
+    subject: CheckedGraph, cases: Sequence[Case], results: Sequence[Arrays], where: str, precision: Precision
 ) -> float:
     tolerance, worst = TOLERANCES[precision], 0.0
     for case, result in zip(cases, results, strict=True):
@@ -142,13 +142,13 @@ def runs_natively(target: Target, converted: bool) -> bool:
     return converted or is_available(target)
 
 
-def require_static_fit(subject: Subject) -> None:
+def require_static_fit(subject: CheckedGraph) -> None:
     report = inspect_model(subject.model, subject.target)
     if errors := [str(finding) for finding in report.findings if finding.level == "error"]:
         raise CheckError(f"{subject.name} would not run on {subject.target.name}: {' '.join(errors)}")
 
 
-def check(subject: Subject, cases: Sequence[Case]) -> CheckResult:
+def check(subject: CheckedGraph, cases: Sequence[Case]) -> CheckResult:
     """fp16 is emulated even where the provider is at hand, because only that shows the range."""
     require_static_fit(subject)
     native = runs_natively(subject.target, subject.converted is not None)

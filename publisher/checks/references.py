@@ -21,12 +21,12 @@ from publisher.cache import key_of
 from publisher.checkpoint import SCHEDULER_FILE, Checkpoint
 from publisher.checks.headroom import FreeSize
 from publisher.checks.probes import EDM_TIMESTEPS, TIMESTEPS, Arrays, Case, Probe, noise, pictures, probes_for
-from publisher.families import NETWORK_OF, TOKENIZER_OF, ComponentName
+from publisher.families.components import NETWORK_OF, TOKENIZER_OF
 from publisher.recipe.spec import CheckLevel
 from publisher.schedulers import is_edm
 from publisher.template import GraphSpec, Template
 
-_TEXT_ENCODERS: tuple[ComponentName, ...] = ("text_encoder", "text_encoder_2")
+_TEXT_ENCODERS: tuple[str, ...] = ("text_encoder", "text_encoder_2")
 _LATENT_SCALING = 0.18215
 # What SDXL's pipelines pass: original size, crop, and target size or (the refiner) an aesthetic score.
 _TIME_IDS = {6: (1024, 1024, 0, 0, 1024, 1024), 5: (1024, 1024, 0, 0, 6)}
@@ -68,7 +68,7 @@ class References(ABC):
             case, expected={name: array for name, array in case.expected.items() if name in self._outputs}
         )
 
-    def case_key(self, component: ComponentName, probe: Probe) -> str:
+    def case_key(self, component: str, probe: Probe) -> str:
         checkpoint = self.checkpoint
         feeding = {"unet", "vae", *_TEXT_ENCODERS} if component == "unet" else {NETWORK_OF[component]}
         networks = {
@@ -106,11 +106,11 @@ class References(ABC):
         )
 
     @abstractmethod
-    def case(self, component: ComponentName, probe: Probe) -> Case:
+    def case(self, component: str, probe: Probe) -> Case:
         """The probe's inputs, and what the source makes of them."""
 
-    def inputs(self, component: ComponentName, probe: Probe) -> Arrays:
-        makers: dict[ComponentName, Callable[[Probe], Arrays]] = {
+    def inputs(self, component: str, probe: Probe) -> Arrays:
+        makers: dict[str, Callable[[Probe], Arrays]] = {
             "text_encoder": lambda probe: self._prompts("text_encoder", probe),
             "text_encoder_2": lambda probe: self._prompts("text_encoder_2", probe),
             "unet": self._denoising_step,

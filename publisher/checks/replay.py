@@ -13,7 +13,7 @@ import torch
 from publisher.checks.gate import FAULT_LIMIT, relative_error
 from publisher.checks.probes import Arrays
 from publisher.errors import CheckError
-from publisher.families import TOKENIZER_OF
+from publisher.families.components import TOKENIZER_OF
 
 # For each component, the inputs and outputs of all its calls, under the graph's names and one row after
 # another.

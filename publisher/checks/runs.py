@@ -17,7 +17,8 @@ from publisher.graph.emitter import dtype_of
 from publisher.graph.expansions import expand
 from publisher.runtime.graphs import Graph, OnnxGraph, OpenVinoGraph
 from publisher.runtime.sessions import CPU_PROVIDER, import_onnxruntime
-from publisher.targets import TARGETS, Target
+from publisher.targets.providers import TARGETS
+from publisher.targets.target import Target
 
 
 def expose(graph: ir.Graph, names: Collection[str]) -> bool:

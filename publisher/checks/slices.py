@@ -7,7 +7,7 @@ import onnx
 from publisher.checks.probes import Arrays
 from publisher.checks.runs import lean_options
 from publisher.runtime.sessions import ProviderError, open_session
-from publisher.targets import TARGETS
+from publisher.targets.providers import TARGETS
 
 SLICE_BYTES = 2**28
 

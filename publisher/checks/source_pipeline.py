@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from publisher.artifact.manifest import Manifest
-from publisher.artifact.tasks import Task
 from publisher.checkpoint import SCHEDULER_FILE, Checkpoint
-from publisher.families import TOKENIZER_OF
+from publisher.families.components import TOKENIZER_OF
+from publisher.families.family import Task
 from publisher.runtime.drawing import Request
 from publisher.runtime.pipelines import construct, diffusers_class, load_tokenizer, with_own_settings
 from publisher.runtime.prompts import chunks_of

@@ -12,7 +12,7 @@ from publisher.cache import Staleness, cache_area, write_entry
 from publisher.checkpoint import Checkpoint
 from publisher.checks.probes import Case, Probe
 from publisher.checks.references import References
-from publisher.families import NETWORK_OF, ComponentName
+from publisher.families.components import NETWORK_OF
 from publisher.recipe.spec import CheckLevel
 from publisher.template import GraphSpec, Template
 
@@ -36,7 +36,7 @@ class TorchReferences(References):
         super().__init__(checkpoint, spec, template, level)
         self._is_stale = is_stale
 
-    def case(self, component: ComponentName, probe: Probe) -> Case:
+    def case(self, component: str, probe: Probe) -> Case:
         path = cache_area("references") / f"{self.case_key(component, probe)}.npz"
         if self._is_stale(path.name):
             path.unlink(missing_ok=True)

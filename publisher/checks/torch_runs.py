@@ -10,7 +10,6 @@ import torch
 from publisher.architectures import skeleton, stored_parameters
 from publisher.checkpoint import Network, StoredTensor
 from publisher.checks.probes import Arrays
-from publisher.families import ComponentName
 
 # Pixels, over the batch, up to which double precision takes no more than seconds.
 _MOST_PIXELS_IN_FP64 = 2**16
@@ -103,7 +102,7 @@ def _safety_checker(module: Any, clip_input: torch.Tensor, images: torch.Tensor)
     }
 
 
-_RUNS: dict[ComponentName, Callable[..., dict[str, torch.Tensor]]] = {
+_RUNS: dict[str, Callable[..., dict[str, torch.Tensor]]] = {
     "text_encoder": _text_encoder,
     "text_encoder_2": _text_encoder,
     "unet": _unet,
@@ -113,12 +112,12 @@ _RUNS: dict[ComponentName, Callable[..., dict[str, torch.Tensor]]] = {
 }
 
 
-def call(component: ComponentName, module: Any, inputs: Arrays) -> dict[str, torch.Tensor]:
+def call(component: str, module: Any, inputs: Arrays) -> dict[str, torch.Tensor]:
     """With the inputs and outputs named as in the graph."""
     return _RUNS[component](module, **{name: torch.from_numpy(array) for name, array in inputs.items()})
 
 
-def run_in_torch(component: ComponentName, network: Network, inputs: Arrays) -> Arrays:
+def run_in_torch(component: str, network: Network, inputs: Arrays) -> Arrays:
     module, peaks = streamed_module(network), [0.0]
     if component == "vae_encoder":
         module.encoder.mid_block.register_forward_hook(

@@ -32,8 +32,8 @@ def command(
       publisher build recipes/sdxl-vae.yaml -o out
       publisher build recipes/sd15.yaml --variant fp16-cuda -o out --check full
     """
-    from publisher.artifact.folder import read_manifest
-    from publisher.builder import build
+    from publisher.artifact.reading import read_manifest
+    from publisher.builder.building import build
 
     built = []
     for tag, folder in build(recipe, output, variants=variants, check=check, rebuild=rebuild).items():

@@ -25,17 +25,17 @@ def command(old: str, new: str | None, source: str | None, as_json: bool) -> Non
       publisher diff sd15-onnx:fp32-cpu --from registry
     """
     from publisher.registry.comparison import compare_manifests
+    from publisher.registry.folder_or_release import FolderOrRelease, manifest_of, open_folder_or_release
     from publisher.registry.repository import find
     from publisher.registry.rollback import release_before
-    from publisher.registry.subjects import Subject, manifest_of, open_subject
 
-    before: Subject
-    after: Subject
+    before: FolderOrRelease
+    after: FolderOrRelease
     if new is None:
         after = find(old, source)
         before = release_before(after)
     else:
-        before, after = open_subject(old, source), open_subject(new, source)
+        before, after = open_folder_or_release(old, source), open_folder_or_release(new, source)
     sections = compare_manifests(manifest_of(before), manifest_of(after))
     if as_json:
         changes = {name: list(map(dataclasses.asdict, section)) for name, section in sections.items()}

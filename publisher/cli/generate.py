@@ -179,7 +179,7 @@ def command(model: str, output: Path, profiled: bool, as_json: bool, **options: 
     from publisher import generator
 
     generator.require_generate_extra()
-    from publisher.runtime.pictures import is_generated, read_mask, read_picture, save_png
+    from publisher.runtime.image_files import is_generated, read_mask, read_picture, save_png
 
     image = options["image"] and read_picture(options["image"])
     mask = options["mask"] and read_mask(options["mask"])

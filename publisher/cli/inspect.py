@@ -7,17 +7,17 @@ import click
 from publisher.cli.options import json_option
 from publisher.cli.render import echo, print_json
 from publisher.errors import require_extra
-from publisher.targets import TARGETS
+from publisher.targets.providers import TARGETS
 from publisher.units import format_size
 
 if TYPE_CHECKING:
-    from publisher.checks.inspection import Report
+    from publisher.inspection.reports import Inspection
 
 # SDXL's text encoders have dozens of outputs that differ only in their number.
 _MOST_PORTS = 8
 
 
-def _print_report(report: "Report") -> None:
+def _print_report(report: "Inspection") -> None:
     echo(report.path)
     weights = ", ".join(f"{format_size(size)} {dtype}" for dtype, size in report.weights.items())
     echo(f"  graph    opset {report.opset}, IR {report.ir_version}, {report.nodes} nodes")
@@ -53,7 +53,7 @@ def command(path: Path, target: str | None, as_json: bool) -> None:
       publisher inspect unet/model.onnx --target directml
     """
     require_extra("inspect", "onnx", "onnx_ir")
-    from publisher.checks.inspection import inspect_path
+    from publisher.inspection.reports import inspect_path
 
     reports = inspect_path(path, target)
     if as_json:

@@ -27,14 +27,14 @@ def command(
       publisher overview
       publisher overview recipes/sd15.yaml --to hf://acme --replace-card
     """
-    from publisher.planner import load_job
+    from publisher.planner.selection import load_selection
     from publisher.registry.overview import update_overview
 
     changed = {
         str(model.repository): update_overview(
             model.repository, model.aliases, replace_card=replace_card, dry_run=dry_run
         )
-        for model in load_job(recipes, to).models
+        for model in load_selection(recipes, to).models
     }
     if as_json:
         print_json([{"repository": name, "changed": value} for name, value in changed.items()])

@@ -14,7 +14,7 @@ from publisher.errors import PublisherError
 from publisher.units import format_size
 
 if TYPE_CHECKING:
-    from publisher.planner import Decision
+    from publisher.planner.decisions import Decision
     from publisher.planner.totals import Totals
     from publisher.planner.workflow import Grouping
 
@@ -54,12 +54,14 @@ def command(
       publisher plan recipes/sd15.yaml --to hf://acme --json
       publisher plan --matrix variant
     """
-    from publisher.planner import load_job, plan, workflow
+    from publisher.planner import workflow
+    from publisher.planner.decisions import plan
+    from publisher.planner.selection import load_selection
     from publisher.planner.totals import totals_of
 
     if sum(map(bool, (as_json, matrix, markdown))) > 1:
         raise click.UsageError("Give one of --json, --matrix and --markdown.")
-    job = load_job(recipes, to, variants)
+    job = load_selection(recipes, to, variants)
     decisions = plan(job, **settings)
     totals = totals_of(decisions, settings["check"])
     if as_json:

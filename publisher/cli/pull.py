@@ -39,9 +39,9 @@ def command(dry_run: bool, as_json: bool, **arguments: Any) -> None:
       publisher pull acme/sd15-onnx --auto
       publisher pull sd15-onnx:fp32-cpu.r3 --from registry --component unet
     """
-    from publisher.puller import Request, fulfil
+    from publisher.puller.pulling import PullSettings, pull_with
 
-    pulled = fulfil(Request(**arguments), dry_run)
+    pulled = pull_with(PullSettings(**arguments), dry_run)
     if as_json:
         print_json(dataclasses.asdict(pulled))
     elif dry_run:

@@ -16,7 +16,7 @@ def command(kind: str) -> None:
     Then start a recipe with this line, for completion and checks in the editor:
       # yaml-language-server: $schema=recipe.schema.json
     """
+    from publisher.recipe.as_written import WrittenRecipe
     from publisher.recipe.catalog import WrittenCatalog
-    from publisher.recipe.schema import WrittenRecipe
 
     print_json((WrittenRecipe if kind == "recipe" else WrittenCatalog).model_json_schema())

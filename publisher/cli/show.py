@@ -28,10 +28,10 @@ def command(subject: str, source: str | None, card: bool, as_json: bool) -> None
       publisher show sd15-onnx:fp32-cpu.r1 --from registry --json
     """
     from publisher.artifact.documents import CARD
+    from publisher.registry.folder_or_release import manifest_of, open_folder_or_release
     from publisher.registry.listing import aliases_of, describe, history_of, state_of
-    from publisher.registry.subjects import manifest_of, open_subject
 
-    opened = open_subject(subject, source)
+    opened = open_folder_or_release(subject, source)
     manifest = manifest_of(opened)
     if card:
         data = (opened / CARD).read_bytes() if isinstance(opened, Path) else opened.document(CARD)

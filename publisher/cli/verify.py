@@ -32,10 +32,10 @@ def command(subject: str, source: str | None, signer: "RequiredSigner | None", a
     """
     from publisher.artifact.documents import SIGNATURE
     from publisher.artifact.verification import Difference, refuse, verify_folder
-    from publisher.registry.subjects import open_subject, signed_documents
+    from publisher.registry.folder_or_release import open_folder_or_release, signed_documents
     from publisher.registry.transfer import verify_release
 
-    opened = open_subject(subject, source)
+    opened = open_folder_or_release(subject, source)
     report = verify_folder(opened) if isinstance(opened, Path) else verify_release(opened)
     differences, manifest = list(report.differences), report.manifest
     if signer:

@@ -5,7 +5,6 @@ from typing import Any
 
 import onnx_ir as ir
 
-from publisher.families import ComponentName
 from publisher.graph import clip
 from publisher.graph.emitter import FP16, FP32, Dim, Size, onnx_shape
 from publisher.graph.rescaling import shrink_residual_stream, widen_encoder_attention
@@ -114,7 +113,7 @@ def safety_checker(tracer: Tracer, module: Any) -> None:
     _outputs(tracer, clip.safety_checker(tracer, module, clip_input, images))
 
 
-COMPONENTS: dict[ComponentName, Callable[[Tracer, Any], None]] = {
+COMPONENTS: dict[str, Callable[[Tracer, Any], None]] = {
     "text_encoder": text_encoder,
     "text_encoder_2": text_encoder,
     "unet": unet,

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from publisher.graph.emitter import Emitter, dtype_of, operator_of, replace, sizes_of, weight_of
-from publisher.targets import Target
+from publisher.targets.target import Target
 from publisher.template import Weight
 
 

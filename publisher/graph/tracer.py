@@ -11,7 +11,7 @@ from publisher.architectures import stored_parameters
 from publisher.errors import BuildError
 from publisher.graph.emitter import FP16, FP32, MICROSOFT, Dim, Emitter, Size, onnx_shape
 from publisher.graph.traced import CHANNELS_FIRST, CHANNELS_LAST, Traced
-from publisher.targets import TARGETS
+from publisher.targets.providers import TARGETS
 from publisher.template import GraphSpec, Weight, names_module
 
 Layer = Callable[..., Any]

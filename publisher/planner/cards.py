@@ -10,18 +10,18 @@ from publisher.artifact.checksums import entry_of
 from publisher.artifact.documents import CARD, MANIFEST, encode
 from publisher.artifact.manifest import LICENSE_FIELDS, FileEntry, Manifest
 from publisher.cache import cache_area, cache_root, key_of
-from publisher.planner.job import Model
+from publisher.planner.selection import SelectedModel
 
 CARDS = "cards"
 
 
-def card_of(model: Model, manifest: Manifest, repo_id: str | None) -> str:
+def card_of(model: SelectedModel, manifest: Manifest, repo_id: str | None) -> str:
     from publisher.artifact.card import render_card
 
     return render_card(manifest, model.recipe.card, repo_id)
 
 
-def own_card(model: Model, manifest: Manifest) -> str:
+def own_card(model: SelectedModel, manifest: Manifest) -> str:
     """The card for the model's own repository."""
     card = card_of(model, manifest, model.repository.registry.repo_id(manifest.name))
     with contextlib.suppress(OSError):
@@ -29,7 +29,7 @@ def own_card(model: Model, manifest: Manifest) -> str:
     return card
 
 
-def is_own_card(model: Model, manifest: Manifest, published: FileEntry | None) -> bool:
+def is_own_card(model: SelectedModel, manifest: Manifest, published: FileEntry | None) -> bool:
     """Importing Jinja and compiling a template is a third of a plan's time, so what it gave is noted."""
     with contextlib.suppress(OSError):
         if published and (cache_root() / CARDS / _fact(model, manifest, published)).exists():
@@ -37,11 +37,11 @@ def is_own_card(model: Model, manifest: Manifest, published: FileEntry | None) -
     return entry_of(own_card(model, manifest).encode()) == published
 
 
-def has_own_license(model: Model, manifest: Manifest) -> bool:
+def has_own_license(model: SelectedModel, manifest: Manifest) -> bool:
     return manifest.model_dump(include=LICENSE_FIELDS) == model.recipe.model_dump(include=LICENSE_FIELDS)
 
 
-def description_of(model: Model, manifest: Manifest) -> tuple[Manifest, dict[str, bytes]]:
+def description_of(model: SelectedModel, manifest: Manifest) -> tuple[Manifest, dict[str, bytes]]:
     """The documents that a change of the recipe's card or licence alters."""
     documents = {}
     if not has_own_license(model, manifest):
@@ -50,7 +50,7 @@ def description_of(model: Model, manifest: Manifest) -> tuple[Manifest, dict[str
     return manifest, documents | {CARD: own_card(model, manifest).encode()}
 
 
-def _fact(model: Model, manifest: Manifest, card: FileEntry) -> str:
+def _fact(model: SelectedModel, manifest: Manifest, card: FileEntry) -> str:
     """A name for the statement that these inputs give this card."""
     settings = model.recipe.card
     template = settings.template.read_bytes().hex() if settings.template else None

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from publisher.artifact.documents import CARD, CHECKSUMS, LEDGER, MANIFEST, SIGNATURE
 from publisher.checkpoint import SAMPLING_FILE, SCHEDULER_FILE
-from publisher.families import NETWORK_OF, TOKENIZER_OF, ComponentName
+from publisher.families.components import NETWORK_OF, TOKENIZER_OF
 from publisher.planner.cards import has_own_license
 from publisher.planner.decisions import Decision
 from publisher.recipe.spec import CheckLevel, Recipe, Variant
-from publisher.sources import layout
 from publisher.sources.estimate import SourceEstimate, estimate
-from publisher.targets import TARGETS
+from publisher.sources.locations import model_files
+from publisher.targets.providers import TARGETS
 
 FREE_PRIVATE_STORAGE = 100 * 10**9
 
@@ -42,9 +42,9 @@ class Cost:
     disk: int
 
 
-def _sizes(recipe: Recipe, variant: Variant, source: SourceEstimate) -> dict[ComponentName, float]:
+def _sizes(recipe: Recipe, variant: Variant, source: SourceEstimate) -> dict[str, float]:
     """The bytes of each component that the variant has."""
-    wanted = layout.networks_wanted(recipe)
+    wanted = model_files.networks_wanted(recipe)
     return {
         name: count * _BYTES_PER_PARAMETER[variant.precision_of(name)]
         for name, count in source.parameters.items()
@@ -52,7 +52,7 @@ def _sizes(recipe: Recipe, variant: Variant, source: SourceEstimate) -> dict[Com
     }
 
 
-def weights_key(tag: str, variant: Variant, component: ComponentName) -> tuple[object, ...]:
+def weights_key(tag: str, variant: Variant, component: str) -> tuple[object, ...]:
     """Equal for the variants of one recipe in which the component has the same weights file."""
     precision = variant.precision_of(component)
     if precision == "int8" or variant.format == "openvino":
@@ -128,7 +128,7 @@ def files_sent(
         weights = "openvino_model.bin" if variant.format == "openvino" else weights
         files += [f"{name}/{file}" for file in ("config.json", variant.graph_file, weights)]
     if "unet" in source.parameters:
-        files += [layout.INDEX, SCHEDULER_FILE, f"{SAMPLING_FILE} (if the model has settings)"]
+        files += [model_files.INDEX, SCHEDULER_FILE, f"{SAMPLING_FILE} (if the model has settings)"]
         files += ["feature_extractor/preprocessor_config.json"] if "safety_checker" in sizes else []
     for folder in (TOKENIZER_OF[name] for name in source.parameters if name in TOKENIZER_OF):
         files += [f"{folder}/{file}" for file in _TOKENIZER_FILES]

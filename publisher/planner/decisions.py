@@ -4,19 +4,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from publisher import build_key, sources
+from publisher import build_key
 from publisher.artifact.documents import CARD
 from publisher.artifact.manifest import Lineage, Manifest
 from publisher.artifact.signing import Signer
 from publisher.cache import key_of
 from publisher.errors import PublisherError, RegistryError, VerificationError
 from publisher.planner.cards import has_own_license, is_own_card
-from publisher.planner.job import Job, Model
+from publisher.planner.selection import SelectedModel, Selection
 from publisher.recipe.spec import CheckLevel
 from publisher.registry.branch import require_free_name, require_own_branch
 from publisher.registry.comparison import changes_between
 from publisher.registry.reference import release_tag
 from publisher.registry.repository import Snapshot
+from publisher.sources.locations import pinning
 from publisher.units import format_list
 
 Action = Literal["build", "card", "tag", "skip", "fail", "dropped"]
@@ -31,7 +32,7 @@ class Decision:
     A `dropped` variant is offered and is no longer in its recipe. `plan` names it, and nothing acts on it.
     """
 
-    model: Model
+    model: SelectedModel
     tag: str
     action: Action
     reason: str
@@ -52,7 +53,7 @@ class Decision:
 
 
 def plan(
-    job: Job,
+    job: Selection,
     *,
     check: CheckLevel = "quick",
     rebuild: bool = False,
@@ -64,7 +65,7 @@ def plan(
     job.registry.each(lambda model: model.repository.refs, job.models)
     lineages = {model.recipe.name: _pin(model) for model in job.models}
 
-    def decide(place: tuple[Model, str]) -> Decision:
+    def decide(place: tuple[SelectedModel, str]) -> Decision:
         model, tag = place
         lineage, head = lineages[model.recipe.name], None
         try:
@@ -96,20 +97,20 @@ def plan(
     return job.registry.each(decide, [(model, tag) for model in job.models for tag in model.tags])
 
 
-def _pin(model: Model) -> Lineage | Exception:
+def _pin(model: SelectedModel) -> Lineage | Exception:
     try:
-        return sources.pin(model.recipe)
+        return pinning.pin(model.recipe)
     except (PublisherError, OSError) as error:
         return error
 
 
-def inputs_of(model: Model, tag: str, lineage: Lineage, check: CheckLevel) -> dict[str, str]:
+def inputs_of(model: SelectedModel, tag: str, lineage: Lineage, check: CheckLevel) -> dict[str, str]:
     return {
         name: key_of(part) for name, part in build_key.key_parts(model.recipe, tag, lineage, check).items()
     }
 
 
-def _has_same_inputs(model: Model, head: Snapshot, lineage: Lineage) -> bool:
+def _has_same_inputs(model: SelectedModel, head: Snapshot, lineage: Lineage) -> bool:
     """Whether the recipe still gives the published build key, the level of its checks aside."""
     try:
         return head.manifest.build_key == build_key.build_key(
@@ -120,7 +121,7 @@ def _has_same_inputs(model: Model, head: Snapshot, lineage: Lineage) -> bool:
 
 
 def _compare(
-    model: Model,
+    model: SelectedModel,
     head: Snapshot,
     lineage: Lineage,
     same_inputs: bool,
@@ -165,7 +166,7 @@ def _compare(
     return "skip", f"r{ledger.current} is up to date"
 
 
-def _what_changed(model: Model, head: Snapshot, lineage: Lineage, check: CheckLevel) -> str:
+def _what_changed(model: SelectedModel, head: Snapshot, lineage: Lineage, check: CheckLevel) -> str:
     def facts(manifest: Manifest) -> dict[str, object]:
         fields = manifest.model_dump(mode="json", include={"lineage", "variant", "tools", "check"})
         return {**fields.pop("lineage"), **fields.pop("variant"), **fields}

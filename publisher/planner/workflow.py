@@ -11,7 +11,7 @@ from typing import Literal
 from publisher import events
 from publisher.errors import PublisherError
 from publisher.planner.decisions import Decision
-from publisher.planner.job import Model
+from publisher.planner.selection import SelectedModel
 from publisher.planner.totals import Totals
 from publisher.registry.overview import update_overview
 from publisher.units import format_size
@@ -38,14 +38,14 @@ def outputs(decisions: Sequence[Decision], per: Grouping) -> str:
     return f"builds={json.dumps(_matrix(builds))}\noverviews={json.dumps(_matrix(overviews))}"
 
 
-def _overview_is_behind(model: Model) -> bool:
+def _overview_is_behind(model: SelectedModel) -> bool:
     try:
         return update_overview(model.repository, model.aliases, dry_run=True)
     except PublisherError:
         return True
 
 
-def _matrix(jobs: list[tuple[Model, str]]) -> list[dict[str, str]]:
+def _matrix(jobs: list[tuple[SelectedModel, str]]) -> list[dict[str, str]]:
     if len(jobs) > MAX_JOBS:
         events.notice(f"A matrix takes {MAX_JOBS} jobs; {len(jobs) - MAX_JOBS} more wait for the next run.")
     return [

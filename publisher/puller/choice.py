@@ -8,7 +8,7 @@ from publisher.artifact.manifest import Manifest
 from publisher.artifact.summary import Summary
 from publisher.errors import PublisherError
 from publisher.runtime.sessions import CPU_PROVIDER, import_onnxruntime, obstacle
-from publisher.targets import TARGETS
+from publisher.targets.providers import TARGETS
 
 # A CPU computes fp16 graphs in fp32 anyway, and int8 changes the picture, so it is never the first choice.
 _CPU_PRECISIONS = ("fp32", "fp16", "int8")

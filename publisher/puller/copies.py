@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 
-from publisher.artifact.folder import held_components, read_manifest, select_components
 from publisher.artifact.ledger import Release
 from publisher.artifact.manifest import Manifest, Record
+from publisher.artifact.reading import held_components, read_manifest, select_components
 from publisher.cache import cache_area, cache_root, key_of
 from publisher.errors import PublisherError
 from publisher.registry.reference import Reference

@@ -17,14 +17,9 @@ from publisher.artifact.documents import (
     decode,
     parse_manifest,
 )
-from publisher.artifact.folder import (
-    files_for,
-    held_components,
-    read_document,
-    read_manifest,
-)
 from publisher.artifact.ledger import Ledger
 from publisher.artifact.manifest import FileEntry, Manifest
+from publisher.artifact.reading import files_for, held_components, read_document, read_manifest
 from publisher.artifact.replacement import hand_over, require_replaceable
 from publisher.artifact.staging import is_read_only, staging
 from publisher.artifact.verification import Difference, compare_files, refuse, unsafe_graphs
@@ -35,7 +30,7 @@ from publisher.registry.transfer import Stream, fetch
 
 
 @dataclass(frozen=True)
-class Edition:
+class ReleaseFiles:
     """A release and a way to its files. `documents` holds the files that the manifest does not list."""
 
     name: str
@@ -67,7 +62,7 @@ class Edition:
 
 
 def deliver(
-    edition: Edition,
+    edition: ReleaseFiles,
     folder: Path,
     wanted: tuple[str, ...],
     before_download: Callable[[], None],
@@ -112,7 +107,7 @@ def deliver(
     return wanted, sum(entry.size for entry in lacking.values())
 
 
-def _documents(edition: Edition, held: tuple[str, ...]) -> dict[str, bytes]:
+def _documents(edition: ReleaseFiles, held: tuple[str, ...]) -> dict[str, bytes]:
     is_partial = len(held) < len(edition.manifest.components)
     return edition.documents | (
         {PARTIAL: "".join(f"{name}\n" for name in held).encode()} if is_partial else {}

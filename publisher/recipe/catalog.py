@@ -14,7 +14,7 @@ from publisher.recipe.document import Document, read_document
 from publisher.recipe.loader import load_recipes
 from publisher.recipe.names import choices_hint, name_problem
 from publisher.recipe.spec import Recipe
-from publisher.recipe.validation import Finding, Written, refuse, validate
+from publisher.recipe.validation import PlacedProblem, WrittenMapping, refuse, validate
 
 CATALOG_FILE = "registry.yaml"
 _HUB = "hf://"
@@ -44,7 +44,7 @@ def _recipe_files(given: str, info: ValidationInfo) -> list[Path]:
     raise ValueError(f"no file matches {path}. Name a recipe, or a pattern such as recipes/*.yaml.")
 
 
-class WrittenCatalog(Written):
+class WrittenCatalog(WrittenMapping):
     """The catalogue of a registry."""
 
     destination: Annotated[fields.Word, AfterValidator(_destination)] | None = None
@@ -71,7 +71,7 @@ class Catalog:
         """All the listed recipes, with the aliases checked against them."""
         recipes = load_recipes(self.recipes)
         names = [recipe.name for recipe in recipes]
-        unknown: list[Finding] = [
+        unknown: list[PlacedProblem] = [
             (("aliases", model), f"no listed recipe has this name. {choices_hint(model, names)}")
             for model in self.aliases
             if model not in names
@@ -84,7 +84,7 @@ class Catalog:
         refuse(self.document, self._misfits(recipe))
         return self.aliases.get(recipe.name, {})
 
-    def _misfits(self, recipe: Recipe) -> Iterator[Finding]:
+    def _misfits(self, recipe: Recipe) -> Iterator[PlacedProblem]:
         taken = {tag.lower() for tag in recipe.variants}
         for alias, tag in self.aliases.get(recipe.name, {}).items():
             place = ("aliases", recipe.name, alias)

@@ -14,7 +14,7 @@ MAX_DEPTH = 20
 MAX_VALUES = 50_000
 MAX_EXPANDED_CHARACTERS = 10 * MAX_BYTES
 
-Place = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _MERGE = "<<"
@@ -46,10 +46,10 @@ class Document:
 
     path: Path
     data: Any = None
-    lines: dict[Place, int] = field(default_factory=dict)
+    lines: dict[KeyPath, int] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
 
-    def line_of(self, place: Place) -> int:
+    def line_of(self, place: KeyPath) -> int:
         """The line of a value, or of the nearest thing that holds it."""
         while place and place not in self.lines:
             place = place[:-1]
@@ -154,7 +154,7 @@ class _Reader:
                 entries.setdefault(name, entry)
         return entries
 
-    def _expand(self, node: _Node, place: Place, line: int) -> Any:
+    def _expand(self, node: _Node, place: KeyPath, line: int) -> Any:
         self._count(line, len(place), len(str(place[-1])) if place else 0)
         self._document.lines[place] = line
         if isinstance(node.value, list):

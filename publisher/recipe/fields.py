@@ -18,10 +18,11 @@ from pydantic import (
     ValidationInfo,
 )
 
-from publisher.families import FAMILIES, NETWORK_OF
+from publisher.families.components import NETWORK_OF
+from publisher.families.known import FAMILIES
 from publisher.recipe import names, spec, vocabulary
 from publisher.schedulers import CLASSES, SCHEDULERS, SIGMA_FLAGS, SIGMAS, SPACINGS
-from publisher.targets import TARGETS
+from publisher.targets.providers import TARGETS
 
 BOTH_VAE_HALVES = "vae"
 _COMPONENTS = (*NETWORK_OF, BOTH_VAE_HALVES)
@@ -188,7 +189,7 @@ ExistingFile = Annotated[Word, _existing("file", os.path.isfile)]
 ExistingFolder = Annotated[Word, _existing("folder", os.path.isdir)]
 ModulePattern = Annotated[Word, AfterValidator(_module_pattern)]
 ByteCount = Annotated[int, *_read_by(_byte_count, {"type": ["string", "integer"]})]
-Size = Annotated[
+PictureSize = Annotated[
     tuple[int, int],
     *_read_by(vocabulary.parse_size, {"type": ["string", "integer"], "pattern": vocabulary.SIZE_PATTERN}),
 ]
@@ -203,16 +204,16 @@ _SCHEDULER_NAMES = [
     ),
     *CLASSES,
 ]
-Scheduler = Annotated[str, *_read_by(vocabulary.scheduler_name, {"enum": _SCHEDULER_NAMES})]
-Spacing = Annotated[str, *_read_by(vocabulary.spacing_name, {"enum": list(SPACINGS)})]
-Sigmas = Annotated[str, *_read_by(vocabulary.sigmas_name, {"enum": list(SIGMAS)})]
+SchedulerChoice = Annotated[str, *_read_by(vocabulary.scheduler_name, {"enum": _SCHEDULER_NAMES})]
+SpacingChoice = Annotated[str, *_read_by(vocabulary.spacing_name, {"enum": list(SPACINGS)})]
+SigmasChoice = Annotated[str, *_read_by(vocabulary.sigmas_name, {"enum": list(SIGMAS)})]
 License = Annotated[str, *one_of(vocabulary.LICENSES)]
 LicenseName = Annotated[Word, AfterValidator(_license_name)]
 FamilyName = Annotated[str, *one_of(FAMILIES, {"sdxl": "sdxl-base", "sd15-inpainting": "sd15-inpaint"})]
-Precision = Annotated[str, *one_of(("fp32", "fp16", "int8"), vocabulary.PRECISION_SPELLINGS)]
-Component = Annotated[str, *one_of(_COMPONENTS)]
-Format = Annotated[str, *one_of(("onnx", "openvino"), {"ir": "openvino", "openvino-ir": "openvino"})]
-PredictionType = Annotated[str, *one_of(spec.PREDICTION_TYPES, vocabulary.PREDICTION_SPELLINGS)]
+PrecisionChoice = Annotated[str, *one_of(("fp32", "fp16", "int8"), vocabulary.PRECISION_SPELLINGS)]
+ComponentChoice = Annotated[str, *one_of(_COMPONENTS)]
+FormatChoice = Annotated[str, *one_of(("onnx", "openvino"), {"ir": "openvino", "openvino-ir": "openvino"})]
+PredictionChoice = Annotated[str, *one_of(spec.PREDICTION_TYPES, vocabulary.PREDICTION_SPELLINGS)]
 Token = Annotated[Word, AfterValidator(_token), _TEXT_OR_NUMBER]
 
 

@@ -7,9 +7,9 @@ from os import PathLike
 from pathlib import Path
 
 from publisher.errors import RecipeError
+from publisher.recipe.as_written import WrittenRecipe
 from publisher.recipe.document import read_document
 from publisher.recipe.names import choices_hint
-from publisher.recipe.schema import WrittenRecipe
 from publisher.recipe.spec import Recipe
 from publisher.recipe.validation import validate
 

@@ -5,7 +5,6 @@ from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from publisher.families import ComponentName
 from publisher.schedulers import CONSISTENCY_CLASSES
 
 Precision = Literal["fp32", "fp16", "int8"]
@@ -88,11 +87,11 @@ class Variant(Resolved):
     format: Literal["onnx", "openvino"] = "onnx"
     size: tuple[int, int] | None = None
     batch: int | None = None
-    precisions: dict[ComponentName, Precision] = {}
+    precisions: dict[str, Precision] = {}
     fp32_io: bool = False
     keep_fp32: tuple[str, ...] = ()
 
-    def precision_of(self, component: ComponentName) -> Precision:
+    def precision_of(self, component: str) -> Precision:
         # Only the UNet runs often enough to gain from int8, and a VAE in int8 falls to about 40 dB.
         usual = "fp32" if self.precision == "int8" and component != "unet" else self.precision
         return self.precisions.get(component, usual)
@@ -140,7 +139,7 @@ class Recipe(Resolved):
     clip_skip: int | None = None
     scheduler: str | None = None
     sampling: Sampling = Sampling()
-    components: tuple[ComponentName, ...] | None = None
+    components: tuple[str, ...] | None = None
     safety_checker: bool = True
     shard_size: int = 20 * 10**9
     calibration_prompts: tuple[str, ...] = ()

@@ -7,10 +7,10 @@ from typing import Any, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from publisher.recipe.document import Document, Place, Problem, failure
+from publisher.recipe.document import Document, KeyPath, Problem, failure
 from publisher.recipe.names import choices_hint
 
-Finding = tuple[Place, str]
+PlacedProblem = tuple[KeyPath, str]
 
 _WORDING = {
     "missing": "is required.",
@@ -27,19 +27,19 @@ _WORDING = {
 }
 
 
-class FindingsError(ValueError):
+class PlacedProblemsError(ValueError):
     """Several problems at once, each placed relative to the value that was being checked."""
 
-    def __init__(self, findings: list[Finding]) -> None:
+    def __init__(self, findings: list[PlacedProblem]) -> None:
         self.findings = findings
 
 
-class Written(BaseModel):
+class WrittenMapping(BaseModel):
     """A mapping as a person writes it. An empty value counts as absent, and an unknown key is a problem."""
 
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, defer_build=True)
 
-    def conflicts(self) -> Iterable[Finding]:
+    def conflicts(self) -> Iterable[PlacedProblem]:
         """Problems between fields that are each valid."""
         return ()
 
@@ -50,7 +50,7 @@ class Written(BaseModel):
         fields = cls.model_fields
         if not isinstance(data, dict):
             raise ValueError(f"must be a mapping of `key: value` lines, with keys from: {', '.join(fields)}.")
-        findings: list[Finding] = [
+        findings: list[PlacedProblem] = [
             ((key,), f"unknown field. {choices_hint(key, fields)}") for key in data if key not in fields
         ]
         try:
@@ -58,30 +58,30 @@ class Written(BaseModel):
                 {key: value for key, value in data.items() if key in fields and value is not None}
             )
         except ValidationError as error:
-            raise FindingsError(findings + _findings(error)) from None
+            raise PlacedProblemsError(findings + _findings(error)) from None
         # A misspelt field is the cause of whatever conflict its absence would seem to make.
         if findings := findings or list(model.conflicts()):
-            raise FindingsError(findings)
+            raise PlacedProblemsError(findings)
         return model
 
 
-def _findings(error: ValidationError) -> list[Finding]:
+def _findings(error: ValidationError) -> list[PlacedProblem]:
     return [finding for details in error.errors(include_url=False) for finding in _reword(details)]
 
 
-def _reword(details: ErrorDetails) -> list[Finding]:
+def _reword(details: ErrorDetails) -> list[PlacedProblem]:
     place = tuple(part for part in details["loc"] if part != "[key]")
     cause = details.get("ctx", {}).get("error")
-    if isinstance(cause, FindingsError):
+    if isinstance(cause, PlacedProblemsError):
         return [((*place, *inner), text) for inner, text in cause.findings]
     if cause:
         return [(place, str(cause))]
     return [(place, _WORDING.get(details["type"], details["msg"].replace("Input should", "must") + "."))]
 
 
-def _locate(document: Document, place: Place, text: str) -> Problem:
+def _locate(document: Document, place: KeyPath, text: str) -> Problem:
     # A lone value may stand for a list of one, whose index is then not in the file.
-    written: Place = ()
+    written: KeyPath = ()
     for part in place:
         if isinstance(part, str) or (*written, part) in document.lines:
             written += (part,)
@@ -89,19 +89,19 @@ def _locate(document: Document, place: Place, text: str) -> Problem:
     return Problem(document.line_of(written), f"{name.removeprefix('.') or 'the file'}: {text}")
 
 
-def refuse(document: Document, findings: Iterable[Finding]) -> None:
+def refuse(document: Document, findings: Iterable[PlacedProblem]) -> None:
     """Raise one error for these findings and the document's own problems, if there are any."""
     if problems := document.problems + [_locate(document, *finding) for finding in findings]:
         raise failure(document.path, problems)
 
 
-Model = TypeVar("Model", bound=Written)
+Validated = TypeVar("Validated", bound=WrittenMapping)
 
 
-def validate(model: type[Model], document: Document) -> Model:
+def validate(model: type[Validated], document: Document) -> Validated:
     """Validators find the document's folder, where relative paths start, as their context."""
     folder: Path = document.path.absolute().parent
-    findings: list[Finding] = []
+    findings: list[PlacedProblem] = []
     try:
         result = model.model_validate(document.data, context=folder)
     except ValidationError as error:

@@ -10,8 +10,8 @@ from pydantic import Field
 
 from publisher.recipe import fields, spec
 from publisher.recipe.fields import Several, graphs_of
-from publisher.recipe.validation import Finding, Written
-from publisher.targets import TARGETS
+from publisher.recipe.validation import PlacedProblem, WrittenMapping
+from publisher.targets.providers import TARGETS
 
 MAX_VARIANTS = 1000
 
@@ -19,8 +19,8 @@ Batch = Annotated[int, Field(ge=1, le=64)]
 _AXES = ("precision", "target", "format", "opset", "size", "batch")
 
 
-class _Settings(Written):
-    precisions: dict[fields.Component, fields.Precision] = {}
+class _Settings(WrittenMapping):
+    precisions: dict[fields.ComponentChoice, fields.PrecisionChoice] = {}
     """Components whose precision differs from `precision`; `vae` means both halves."""
     fp32_io: bool = False
     """Keep float inputs and outputs in fp32."""
@@ -43,7 +43,7 @@ class _Settings(Written):
         )
 
 
-def _unsupported(variant: spec.Variant) -> Iterator[Finding]:
+def _unsupported(variant: spec.Variant) -> Iterator[PlacedProblem]:
     target = TARGETS[variant.target]
     if variant.opset not in target.opsets:
         span = f"{target.opsets[0]} to {target.opsets[-1]}"
@@ -60,16 +60,16 @@ def _unsupported(variant: spec.Variant) -> Iterator[Finding]:
         yield ("format",), f"OpenVINO IR needs `target: openvino`, not {variant.target}."
 
 
-class Axes(Written):
-    precision: fields.Precision | None = None
+class Axes(WrittenMapping):
+    precision: fields.PrecisionChoice | None = None
     """The float type of weights and activations. Default: fp32."""
     target: fields.TargetName | None = None
     """The execution provider that the graphs are made for. Default: cpu."""
-    format: fields.Format | None = None
+    format: fields.FormatChoice | None = None
     """`openvino` writes OpenVINO IR, on the openvino target. Default: onnx."""
     opset: int | None = None
     """The ONNX opset. Default: the target's."""
-    size: fields.Size | None = None
+    size: fields.PictureSize | None = None
     """Fix the picture's WIDTHxHEIGHT. Default: any multiple of 8."""
     batch: Batch | None = None
     """Fix the number of pictures in a run. Default: any."""
@@ -82,10 +82,10 @@ class WrittenVariant(_Settings, Axes):
     def resolve(self) -> spec.Variant:
         return self.variant(self.axes())
 
-    def conflicts(self) -> Iterator[Finding]:
+    def conflicts(self) -> Iterator[PlacedProblem]:
         return _unsupported(self.resolve())
 
-    def belied(self, tag: str) -> Iterator[str]:
+    def contradictions_of(self, tag: str) -> Iterator[str]:
         """A tag is only a name: `fp16-cuda: {}` would publish fp32 for the CPU under it."""
         words = re.split(r"[._-]", tag.lower())
         resolved = self.resolve()
@@ -98,11 +98,11 @@ class WrittenVariant(_Settings, Axes):
 class Matrix(_Settings):
     """Every combination of the values, tagged PRECISION-TARGET[-ir][-opsetN][-WxH][-batchN]."""
 
-    precision: Several[fields.Precision] = Field(["fp32"], min_length=1)
+    precision: Several[fields.PrecisionChoice] = Field(["fp32"], min_length=1)
     target: Several[fields.TargetName] = Field(["cpu"], min_length=1)
-    format: Several[fields.Format] = []
+    format: Several[fields.FormatChoice] = []
     opset: Several[int] = []
-    size: Several[fields.Size] = []
+    size: Several[fields.PictureSize] = []
     batch: Several[Batch] = []
     exclude: Several[Axes] = Field([], max_length=100)
     """Combinations to leave out: each that has all of an entry's values."""
@@ -124,7 +124,7 @@ class Matrix(_Settings):
             if not any(entry <= axes.items() for entry in excluded):
                 yield _tag(axes), self.variant(axes)
 
-    def problems(self) -> Iterator[Finding]:
+    def problems(self) -> Iterator[PlacedProblem]:
         for index, entry in enumerate(self.exclude):
             values = entry.axes()
             if not values or any(value not in getattr(self, axis) for axis, value in values.items()):
@@ -133,7 +133,7 @@ class Matrix(_Settings):
             for place, text in _unsupported(variant):
                 yield place, f"{text} Use `exclude`, or a second matrix."
 
-    def conflicts(self) -> Iterator[Finding]:
+    def conflicts(self) -> Iterator[PlacedProblem]:
         if self.count() > MAX_VARIANTS:
             yield (), f"makes more than {MAX_VARIANTS} variants."
         else:

@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from publisher import events, schedulers
-from publisher.artifact.tasks import Task, is_xl, require_task
+from publisher.artifact.tasks import is_xl, require_task
 from publisher.errors import PublisherError
+from publisher.families.family import Task
 from publisher.runtime.drawing import Request, arguments_for, call
+from publisher.runtime.image_files import keep_unmasked, picture_of
 from publisher.runtime.models import Model
-from publisher.runtime.pictures import keep_unmasked, picture_of
 from publisher.runtime.pipelines import Choices, assemble
 from publisher.runtime.profiling import Profile, add_to_profile
 from publisher.runtime.scheduling import config_of, continuing

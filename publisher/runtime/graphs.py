@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from publisher.errors import require_extra
 from publisher.runtime.sessions import CUDA_PROVIDER, ProviderError, import_onnxruntime, open_session
-from publisher.targets import Target
+from publisher.targets.target import Target
 
 Arrays = dict[str, NDArray[Any]]
 # Takes inputs of the graph's own types and returns new arrays, in the graph's order.

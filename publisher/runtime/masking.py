@@ -9,7 +9,7 @@ from typing import Any
 
 from publisher.errors import PublisherError, require_extra
 from publisher.runtime.graphs import Graph, OnnxGraph, OpenVinoGraph, import_openvino
-from publisher.targets import TARGETS
+from publisher.targets.providers import TARGETS
 
 # One row, which is added to every attention's scores.
 BIAS = "attention_bias"

@@ -8,10 +8,10 @@ from pathlib import Path
 from publisher import events
 from publisher.artifact.manifest import Manifest, Port
 from publisher.runtime import masking
-from publisher.runtime.components import Component
+from publisher.runtime.graph_runner import GraphRunner
 from publisher.runtime.graphs import Graph, OpenVinoGraph, import_openvino, open_onnx_graph
 from publisher.runtime.sessions import obstacle
-from publisher.targets import TARGETS
+from publisher.targets.providers import TARGETS
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,9 @@ class Model:
             return f"There is no target {self.device}. Choose from: {', '.join(TARGETS)}."
         return obstacle(TARGETS[self._target])
 
-    def components(self, traces: Path | None = None, *, one_at_a_time: bool = False) -> dict[str, Component]:
+    def components(
+        self, traces: Path | None = None, *, one_at_a_time: bool = False
+    ) -> dict[str, GraphRunner]:
         """Each opens its graph on first use. With `traces`, a folder, the graphs time their operators.
 
         `one_at_a_time` frees the other graphs whenever one is opened, which suits a single call of a
@@ -62,7 +64,7 @@ class Model:
                 return self.open_graph(name, traces)
 
         components = {
-            name: Component(
+            name: GraphRunner(
                 name, self.inputs_of(name), functools.partial(open_graph, name), self.manifest.variant.size
             )
             for name in self.held
@@ -83,8 +85,8 @@ class Model:
         profile = traces / name if traces else None
         return open_onnx_graph(self.graph_file(name), TARGETS[self._target], profile=profile)
 
-    def with_attention_mask(self, name: str) -> Component:
+    def with_attention_mask(self, name: str) -> GraphRunner:
         """A text encoder that also takes `masking.BIAS`."""
         inputs = (*self.inputs_of(name), Port(name=masking.BIAS, dtype="float32", shape=(1, "length")))
         opener = masking.masked_openvino_graph if self.is_ir else masking.masked_onnx_graph
-        return Component(name, inputs, lambda: opener(self.graph_file(name)))
+        return GraphRunner(name, inputs, lambda: opener(self.graph_file(name)))

@@ -19,7 +19,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.clip.modeling_clip import CLIPTextModelOutput
 
 from publisher.errors import PublisherError
-from publisher.runtime.components import Component
+from publisher.runtime.graph_runner import GraphRunner
 from publisher.runtime.masking import BIAS
 
 # Low enough for softmax to give 0, and far from the end of fp16.
@@ -39,7 +39,7 @@ def _refuse(module: str, given: dict[str, Any]) -> None:
         raise PublisherError(f"The {module} graph has no input for: {', '.join(names)}.")
 
 
-def _run(component: Component, **inputs: torch.Tensor) -> dict[str, torch.Tensor]:
+def _run(component: GraphRunner, **inputs: torch.Tensor) -> dict[str, torch.Tensor]:
     arrays = component(
         {
             name: (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)
@@ -63,12 +63,12 @@ class GraphModule(torch.nn.Module):
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, config: Any, **graphs: Component) -> None:
+    def __init__(self, config: Any, **graphs: GraphRunner) -> None:
         super().__init__()
         self.config = config
         self.graphs = graphs
 
-    def graph(self, name: str) -> Component:
+    def graph(self, name: str) -> GraphRunner:
         if name not in self.graphs:
             raise PublisherError(
                 f"This needs the {name} component, which the artifact or this copy of it lacks."
@@ -79,7 +79,7 @@ class GraphModule(torch.nn.Module):
 class TextEncoder(GraphModule):
     """`masked` is the same encoder with an input for an attention mask."""
 
-    def __init__(self, config: dict[str, Any], graph: Component, masked: Component) -> None:
+    def __init__(self, config: dict[str, Any], graph: GraphRunner, masked: GraphRunner) -> None:
         super().__init__(SimpleNamespace(**config), encoder=graph, masked=masked)
 
     def _outputs(
@@ -121,7 +121,7 @@ class TextEncoder(GraphModule):
 
 
 class Unet(GraphModule):
-    def __init__(self, config: dict[str, Any], graph: Component) -> None:
+    def __init__(self, config: dict[str, Any], graph: GraphRunner) -> None:
         super().__init__(_with_defaults(UNet2DConditionModel, config), unet=graph)
         # SDXL's pipelines read this width to check their conditioning.
         width = self.config.projection_class_embeddings_input_dim
@@ -156,7 +156,7 @@ class Unet(GraphModule):
 
 
 class Vae(GraphModule):
-    def __init__(self, config: dict[str, Any], **halves: Component) -> None:
+    def __init__(self, config: dict[str, Any], **halves: GraphRunner) -> None:
         super().__init__(_with_defaults(AutoencoderKL, config), **halves)
 
     def encode(self, image: torch.Tensor, return_dict: bool = True) -> Any:
@@ -178,7 +178,7 @@ class Vae(GraphModule):
 
 
 class SafetyChecker(GraphModule):
-    def __init__(self, graph: Component) -> None:
+    def __init__(self, graph: GraphRunner) -> None:
         super().__init__(None, checker=graph)
 
     def forward(self, clip_input: torch.Tensor, images: torch.Tensor) -> tuple[torch.Tensor, list[bool]]:

@@ -15,13 +15,14 @@ from pydantic import ValidationError
 
 from publisher import schedulers
 from publisher.artifact.manifest import Manifest
-from publisher.artifact.tasks import PIPELINE_INFIXES, Task, is_xl
+from publisher.artifact.tasks import PIPELINE_INFIXES, is_xl
 from publisher.checkpoint import SAMPLING_FILE, SCHEDULER_FILE
 from publisher.errors import PublisherError
-from publisher.families import TOKENIZER_OF
+from publisher.families.components import TOKENIZER_OF
+from publisher.families.family import Task
 from publisher.recipe.spec import Sampling, few_step_sampling
 from publisher.runtime import modules
-from publisher.runtime.components import Component
+from publisher.runtime.graph_runner import GraphRunner
 from publisher.runtime.models import Model
 from publisher.runtime.prompts import embed_prompts, with_further_vectors
 from publisher.runtime.scheduling import make_scheduler, start_at_first_step
@@ -109,7 +110,7 @@ def with_own_settings(base: Any) -> Any:
     return type(base.__name__, (base,), members)
 
 
-def graph_modules(model: Model, components: Mapping[str, Component]) -> dict[str, Any]:
+def graph_modules(model: Model, components: Mapping[str, GraphRunner]) -> dict[str, Any]:
     """The components as modules, under the names that a pipeline gives them."""
 
     def config(name: str) -> dict[str, Any]:
@@ -157,7 +158,7 @@ def _own_sampling(model: Model, pipeline: Any) -> Sampling:
     return Sampling(size=model.manifest.variant.size).over(stored.over(implied))
 
 
-def assemble(model: Model, components: Mapping[str, Component], task: Task, choices: Choices) -> Any:
+def assemble(model: Model, components: Mapping[str, GraphRunner], task: Task, choices: Choices) -> Any:
     """diffusers' pipeline for the task, from the model's files and its opened components."""
     folder, parts = model.folder, graph_modules(model, components)
     config = _read_json(folder / SCHEDULER_FILE)

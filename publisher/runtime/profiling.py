@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from publisher.runtime.components import Component
+from publisher.runtime.graph_runner import GraphRunner
 from publisher.runtime.graphs import OnnxGraph, OpenVinoGraph
 
 
@@ -32,7 +32,7 @@ class Profile:
     operators: list[OperatorTime]
 
 
-def _kernels(component: Component) -> Iterator[tuple[str, str, float]]:
+def _kernels(component: GraphRunner) -> Iterator[tuple[str, str, float]]:
     graph = component.graph
     if isinstance(graph, OnnxGraph):
         for event in json.loads(Path(graph.session.end_profiling()).read_bytes()):
@@ -44,7 +44,7 @@ def _kernels(component: Component) -> Iterator[tuple[str, str, float]]:
             yield node.node_type, graph.device, node.real_time.total_seconds() * len(component.seconds)
 
 
-def add_to_profile(profile: Profile, components: Iterable[Component], prefix: str = "") -> None:
+def add_to_profile(profile: Profile, components: Iterable[GraphRunner], prefix: str = "") -> None:
     """Ends the tracing of graphs that were opened with `profile`."""
     for component in components:
         if not component.seconds:

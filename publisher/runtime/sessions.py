@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from publisher.errors import PublisherError
-from publisher.targets import Target
+from publisher.targets.target import Target
 
 CPU_PROVIDER = "CPUExecutionProvider"
 CUDA_PROVIDER = "CUDAExecutionProvider"

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from publisher.artifact.manifest import Lineage
 from publisher.errors import SourceError, require_extra
-from publisher.families import NETWORK_OF, ComponentName
+from publisher.families.components import NETWORK_OF
 from publisher.recipe.spec import Recipe
-from publisher.sources import layout
-from publisher.sources.archives import unpacked
-from publisher.sources.pinning import family_place, locate, source_networks
-from publisher.sources.places import Place, local_place, reporting_file_errors
+from publisher.sources.locations import model_files
+from publisher.sources.locations.archives import unpacked
+from publisher.sources.locations.pinning import family_place, locate, source_networks
+from publisher.sources.locations.places import Place, local_place, reporting_file_errors
 
 _MILLION = 10**6
 _VAE = {"vae": 83.7}
@@ -35,7 +35,7 @@ class SourceEstimate:
     A file that `may_be_archive` has yet to be downloaded, and could hold any pipeline.
     """
 
-    parameters: dict[ComponentName, float]
+    parameters: dict[str, float]
     download: int
     licences: tuple[str, ...]
     may_be_archive: bool = False
@@ -49,7 +49,7 @@ def estimate(recipe: Recipe, lineage: Lineage) -> SourceEstimate:
 def _estimate(recipe: Recipe, lineage: Lineage) -> SourceEstimate:
     networks = source_networks(recipe)
     place = locate(recipe.source, lineage.source, networks)
-    files = layout.files_used(place, networks)
+    files = model_files.files_used(place, networks)
     others = [
         (recipe.unet, lineage.unet, ["unet"]),
         (recipe.vae, lineage.vae, ["vae"]),
@@ -61,7 +61,7 @@ def _estimate(recipe: Recipe, lineage: Lineage) -> SourceEstimate:
     ]
     for location, origin, wanted in others:
         if location and origin and not location.path:
-            files += layout.files_used(locate(location, origin, wanted), wanted)
+            files += model_files.files_used(locate(location, origin, wanted), wanted)
     download = sum(file.size() for file in set(files) if file.is_file() and not file.is_at_hand())
 
     if place.is_file() and place.is_at_hand():
@@ -77,9 +77,9 @@ def _estimate(recipe: Recipe, lineage: Lineage) -> SourceEstimate:
         elif lineage.family:
             with suppress(SourceError):
                 licensed.append(family_place(lineage.family))
-    licences = {file.path.name for folder in licensed for file in layout.licence_files(folder)}
+    licences = {file.path.name for folder in licensed for file in model_files.licence_files(folder)}
     is_unseen = place.is_file() and not place.is_at_hand()
-    may_be_archive = is_unseen and place.path.suffix.lower() not in layout.WEIGHT_SUFFIXES
+    may_be_archive = is_unseen and place.path.suffix.lower() not in model_files.WEIGHT_SUFFIXES
     return SourceEstimate(parameters, download, tuple(sorted(licences)), may_be_archive)
 
 
@@ -87,7 +87,7 @@ def _by_million(millions: dict[str, float]) -> dict[str, float]:
     return {network: count * _MILLION for network, count in millions.items()}
 
 
-def _by_component(by_network: dict[str, float]) -> dict[ComponentName, float]:
+def _by_component(by_network: dict[str, float]) -> dict[str, float]:
     return {
         component: by_network[network] * _SHARE.get(component, 1)
         for component, network in NETWORK_OF.items()
@@ -105,23 +105,23 @@ def _parameters_in(files: list[Place], network: str, share: float = 1) -> float:
     return halves if is_half else halves / 2
 
 
-def _of_folder(folder: Place) -> dict[ComponentName, float]:
-    if not layout.is_pipeline(folder):
-        return _by_component({"vae": _parameters_in(layout.weight_files(folder), "vae")})
-    if not layout.is_export(folder):
-        files = {name: layout.weight_files(folder / name) for name in layout.NETWORKS}
+def _of_folder(folder: Place) -> dict[str, float]:
+    if not model_files.is_pipeline(folder):
+        return _by_component({"vae": _parameters_in(model_files.weight_files(folder), "vae")})
+    if not model_files.is_export(folder):
+        files = {name: model_files.weight_files(folder / name) for name in model_files.NETWORKS}
         return _by_component({name: _parameters_in(files[name], name) for name in files})
     return {
-        name: _parameters_in(layout.files_below(folder / name), network, _SHARE.get(name, 1))
+        name: _parameters_in(model_files.files_below(folder / name), network, _SHARE.get(name, 1))
         for name, network in NETWORK_OF.items()
-        if layout.graph_file(folder / name)
+        if model_files.graph_file(folder / name)
     }
 
 
 def _of_header(place: Place) -> dict[str, float]:
     require_extra("build", "numpy", "ml_dtypes")
-    from publisher.sources.single_file import SingleFile
-    from publisher.sources.tensors import under
+    from publisher.sources.formats.single_file import SingleFile
+    from publisher.sources.formats.tensors import under
 
     file = SingleFile(place)
     first, second = (under(file.tensors, f"conditioner.embedders.{position}.") for position in (0, 1))

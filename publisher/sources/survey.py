@@ -4,16 +4,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from publisher import schedulers
+from publisher.families.known import FAMILY_BY_SHA256
 from publisher.recipe.spec import Sampling, Source
-from publisher.sources import detection, folders, layout, onnx_pipeline, presets, sampling
-from publisher.sources.archives import unpacked
-from publisher.sources.blueprint import Blueprint, family_of, read_blueprint
-from publisher.sources.description import Claim, Description, describe_file, describe_name
-from publisher.sources.known import FAMILY_BY_SHA256
-from publisher.sources.pinning import locate, pin_location
-from publisher.sources.places import Place, local_place, reporting_file_errors
-from publisher.sources.single_file import SingleFile
-from publisher.sources.tensors import under
+from publisher.sources.changes import sampling
+from publisher.sources.formats import detection, diffusers_folder, onnx_pipeline, presets
+from publisher.sources.formats.blueprint import Blueprint, family_of, read_blueprint
+from publisher.sources.formats.description import Claim, Description, describe_file, describe_name
+from publisher.sources.formats.single_file import SingleFile
+from publisher.sources.formats.tensors import under
+from publisher.sources.locations import model_files
+from publisher.sources.locations.archives import unpacked
+from publisher.sources.locations.pinning import locate, pin_location
+from publisher.sources.locations.places import Place, local_place, reporting_file_errors
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ def survey(source: Source) -> Survey:
         place = locate(source, origin)
         stated_license = None
         if source.repo and origin.revision:
-            from publisher.sources.hub import license_of
+            from publisher.sources.locations.hub_commit import license_of
 
             stated_license = license_of(source.repo, origin.revision)
             source = source.model_copy(
@@ -63,7 +65,7 @@ def _with_settings(found: Survey, place: Place, said: Description, blueprint: Bl
         said.preset,
         bool(said.zero_snr or (blueprint and blueprint.scheduler.get("rescale_betas_zero_snr"))),
     )
-    for name in layout.own_names(place):
+    for name in model_files.own_names(place):
         if not claim and (preset := presets.suggested_by_name(name, zero_snr=zero_snr)):
             claim = Claim(preset, "so its name suggests; see its author's page for the settings")
     settings: dict[str, Any] = {}
@@ -96,10 +98,10 @@ def _with_settings(found: Survey, place: Place, said: Description, blueprint: Bl
 def _survey_folder(
     folder: Place, source: Source, config_folder: Place | None, stated_license: str | None
 ) -> Survey:
-    if not layout.is_pipeline(folder):
-        folders.read_vae_config(folder)
+    if not model_files.is_pipeline(folder):
+        diffusers_folder.read_vae_config(folder)
         return Survey(source, None, stated_license)
-    if layout.is_export(folder):
+    if model_files.is_export(folder):
         blueprint = onnx_pipeline.read_blueprint(folder, source.family, config_folder)
     else:
         blueprint = read_blueprint(folder, safety_checker=False)
@@ -134,7 +136,7 @@ def _survey_file(
         source.model_copy(update=stated),
         family,
         stated_license,
-        has_vae=bool(file.vae or layout.web_ui_vae(file.place)),
+        has_vae=bool(file.vae or model_files.web_ui_vae(file.place)),
         has_text_encoder=file.has_text_encoder,
         has_ema=bool(under(file.tensors, "model_ema.diffusion_model")),
     )

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from publisher.checkpoint import StoredTensor
 from publisher.errors import BuildError, SourceError
 from publisher.template import Template, Weight
-from publisher.weights.int8 import in_steps, int8_steps, per_step
+from publisher.weights.int8_grid import in_steps, int8_steps, per_step
 
 Array = NDArray[Any]
 

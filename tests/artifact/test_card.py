@@ -24,7 +24,7 @@ from publisher.artifact.summary import Summary
 from publisher.cli.main import main
 from publisher.errors import RecipeError
 from publisher.recipe.spec import Card, Sample, Variant
-from publisher.targets import TARGETS
+from publisher.targets.providers import TARGETS
 from tests.bundles import make_bundle
 from tests.drawing import built, mask, photo, snippets, write_recipe
 

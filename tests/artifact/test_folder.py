@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from publisher.artifact.folder import read_manifest
+from publisher.artifact.reading import read_manifest
 from publisher.artifact.verification import verify_folder
 from publisher.errors import PublisherError
 from tests.bundles import make_bundle, read_tree, save

@@ -20,8 +20,8 @@ from publisher.artifact.verification import verify_folder
 from publisher.checks import gate
 from publisher.cli.main import main
 from publisher.errors import BuildError, CheckError, SourceError
-from publisher.sources.tensors import Extent
-from publisher.targets import TARGETS
+from publisher.sources.formats.tensors import Extent
+from publisher.targets.providers import TARGETS
 from tests import models
 from tests.building import build, changed_copy, graph_of, manifest_of, run, write_recipe
 from tests.bundles import read_tree

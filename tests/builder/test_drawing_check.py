@@ -10,7 +10,7 @@ from PIL import Image
 
 import publisher
 from publisher import events
-from publisher.builder import assembly, drawing_check, samples
+from publisher.builder import bundling, drawing_check, samples
 from publisher.checks import built_model
 from publisher.errors import CheckError, PublisherError
 from tests.building import build, changed_copy, manifest_of, write_recipe
@@ -29,12 +29,12 @@ def spoil(monkeypatch):
     """Change one small file on its way into the artifact, as a fault of ours would."""
 
     def spoil(path, change):
-        write, configure = assembly.pipeline_files, assembly.component_config
+        write, configure = bundling.pipeline_files, bundling.component_config
         if path == "vae":
-            monkeypatch.setattr(assembly, "component_config", lambda *given: change(configure(*given)))
+            monkeypatch.setattr(bundling, "component_config", lambda *given: change(configure(*given)))
         else:
             monkeypatch.setattr(
-                assembly,
+                bundling,
                 "pipeline_files",
                 lambda *given: (files := write(*given)) | {path: change(files[path])},
             )

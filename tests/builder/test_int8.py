@@ -2,8 +2,8 @@ from collections import Counter
 
 import pytest
 
-from publisher.builder import calibration, int8
 from publisher.errors import BuildError, CheckError
+from publisher.quantization import calibration, layer_choice
 from publisher.template import ActivationGrids
 from tests import models
 from tests.building import build, changed_copy, graph_of, manifest_of
@@ -58,14 +58,14 @@ def test_a_variant_with_nothing_to_quantize_is_not_called_int8(tiny, tmp_path):
 
 
 def test_the_gate_refuses_a_calibration_that_does_not_hold(tiny, tmp_path, monkeypatch):
-    honest = int8.quantized
+    honest = layer_choice.quantized
 
     def clipping(*arguments):
         spec, sentence = honest(*arguments)
         narrow = ActivationGrids(input=(1e-3, 0), output=(1e-3, 128))
         return spec.model_copy(update={"quantized": dict.fromkeys(spec.quantized, narrow)}), sentence
 
-    monkeypatch.setattr(int8, "quantized", clipping)
+    monkeypatch.setattr(layer_choice, "quantized", clipping)
     with pytest.raises(CheckError, match="int8 allows 6e-02"):
         build(tmp_path, tiny("sd15"), INT8, **PARTS)
 

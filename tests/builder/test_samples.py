@@ -2,7 +2,7 @@ import pytest
 from PIL import Image
 
 import publisher
-from publisher.artifact.folder import read_manifest
+from publisher.artifact.reading import read_manifest
 from publisher.artifact.verification import verify_folder
 from tests.drawing import PROMPT, SAME_IN_FP32, draw, photo, psnr, torch_pipeline, write_recipe
 

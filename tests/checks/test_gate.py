@@ -7,12 +7,12 @@ import onnx
 import pytest
 
 import publisher
-from publisher.builder import job, specs, widening
+from publisher.builder import specs, variant_build, widening
 from publisher.checks import gate
 from publisher.checks.headroom import ACTIVATION_LIMIT, ShortOfHeadroom
 from publisher.checks.runs import EmulatedGraph
 from publisher.errors import CheckError, PublisherError
-from publisher.targets import TARGETS
+from publisher.targets.providers import TARGETS
 from tests import models
 from tests.building import build, changed_copy, graph_of, manifest_of, write_recipe
 
@@ -45,7 +45,7 @@ def fill_with_nan(data, folder):
 
 
 def damage_what_is_written(monkeypatch, damage):
-    write_model = job.write_model
+    write_model = variant_build.write_model
 
     def write_and_damage(model, weights, tensors, folder, *rest):
         files = write_model(model, weights, tensors, folder, *rest)
@@ -54,7 +54,7 @@ def damage_what_is_written(monkeypatch, damage):
         (folder / "weights.pb").write_bytes(data)
         return files
 
-    monkeypatch.setattr(job, "write_model", write_and_damage)
+    monkeypatch.setattr(variant_build, "write_model", write_and_damage)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import onnx
 import openvino
 import pytest
 
-from publisher.builder import job
+from publisher.builder import variant_build
 from publisher.checks import gate, slices
 from publisher.errors import CheckError, Fault
 from publisher.weights.writer import write_model
@@ -100,14 +100,14 @@ def test_a_fault_in_int8_is_not_retried_with_fewer_layers(tiny, tmp_path, monkey
         zero = replace(tensors["conv_out.bias"], read=lambda: np.zeros(4, np.float32))
         return write_model(model, weights, {**tensors, "conv_out.bias": zero}, *rest)
 
-    monkeypatch.setattr(job, "write_model", zeroing_a_bias)
+    monkeypatch.setattr(variant_build, "write_model", zeroing_a_bias)
     with pytest.raises(CheckError, match=r"conv_out\.bias"):
         build(tmp_path, tiny("sd15"), VARIANTS["int8"], components=["unet"], rebuild=True)
     assert len(calls) == 1
 
 
 def test_a_bias_zeroed_in_openvinos_own_file_fails(tiny, tmp_path, monkeypatch):
-    convert = job.convert
+    convert = variant_build.convert
 
     def zeroing_a_bias(folder, label):
         files, model = convert(folder, label), openvino.Core().read_model(folder / "openvino_model.xml")
@@ -122,7 +122,7 @@ def test_a_bias_zeroed_in_openvinos_own_file_fails(tiny, tmp_path, monkeypatch):
         (folder / "openvino_model.bin").write_bytes(data.replace(stored, bytes(len(stored))))
         return files
 
-    monkeypatch.setattr(job, "convert", zeroing_a_bias)
+    monkeypatch.setattr(variant_build, "convert", zeroing_a_bias)
     variant = {"precision": "fp16", "target": "openvino", "format": "openvino"}
     with pytest.raises(Fault, match=r"mid_block\.resnets\.0\.conv1\.bias"):
         build(tmp_path, tiny("sd15"), variant, components=["unet"], rebuild=True)

@@ -8,9 +8,9 @@ from diffusers import DDIMScheduler, DPMSolverMultistepScheduler
 from PIL import Image
 
 import publisher
-from publisher.artifact.folder import read_manifest
+from publisher.artifact.reading import read_manifest
 from publisher.cli.main import main
-from publisher.runtime.pictures import save_png
+from publisher.runtime.image_files import save_png
 from tests.building import build
 from tests.bundles import read_tree
 from tests.drawing import (

@@ -8,7 +8,7 @@ import pytest
 
 from publisher.errors import BuildError, SourceError
 from publisher.graph.export import export
-from publisher.targets import TARGETS
+from publisher.targets.providers import TARGETS
 from publisher.template import GraphSpec
 from tests import models
 

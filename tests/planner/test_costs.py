@@ -12,11 +12,11 @@ from click.testing import CliRunner
 
 import publisher
 from publisher.cli.main import main
-from publisher.families import FAMILIES
-from publisher.planner import load_job
+from publisher.families.known import FAMILIES
 from publisher.planner.costs import FREE_PRIVATE_STORAGE, weights_key
+from publisher.planner.selection import load_selection
 from publisher.recipe.loader import load_recipe
-from publisher.targets import TARGETS
+from publisher.targets.providers import TARGETS
 from tests.building import manifest_of, write_recipe
 from tests.drawing import photo
 from tests.sources.support import original_checkpoint, save
@@ -138,7 +138,7 @@ def test_the_default_catalogue_fits_a_free_account_twice(monkeypatch):
     monkeypatch.setattr(costs, "estimate", of_the_real_model)
     builds = [entry["cost"] for entry in plan(ROOT / "registry.yaml", "--to", "hf://acme")]
     assert 20e9 < sum(cost["upload"] for cost in builds) < FREE_PRIVATE_STORAGE / 2
-    assert len(load_job(ROOT / "registry-full.yaml").models) == 18
+    assert len(load_selection(ROOT / "registry-full.yaml").models) == 18
 
 
 def test_a_source_that_cannot_be_listed_is_not_counted_as_free():

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from publisher.runtime.sessions import obstacle
-from publisher.targets import TARGETS
+from publisher.targets.providers import TARGETS
 from tests.building import manifest_of, write_recipe
 from tests.models import make_pipeline
 

@@ -3,12 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from publisher.artifact.folder import read_manifest
+from publisher.artifact.reading import read_manifest
 from publisher.errors import PublisherError
 from publisher.puller import choice
 from publisher.recipe.spec import Variant
 from publisher.runtime.sessions import is_available
-from publisher.targets import TARGETS
+from publisher.targets.providers import TARGETS
 from tests.bundles import make_bundle
 
 VARIANTS = {
@@ -72,7 +72,7 @@ def test_a_variant_for_another_machine_is_explained_before_the_download(hub_site
 
 def test_ctrl_c_during_a_probe_stops_the_command(monkeypatch):
     from publisher.runtime import sessions
-    from publisher.targets import TARGETS
+    from publisher.targets.providers import TARGETS
 
     def start_as_native_code_does(*_):
         try:

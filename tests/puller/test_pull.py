@@ -9,7 +9,7 @@ import pytest
 from publisher import pull
 from publisher.artifact.checksums import digest_of, entry_of
 from publisher.artifact.documents import documents_of
-from publisher.artifact.folder import read_manifest
+from publisher.artifact.reading import read_manifest
 from publisher.errors import PublisherError, RegistryError, VerificationError
 from publisher.puller import delivery
 from publisher.registry.releases import Offer, release

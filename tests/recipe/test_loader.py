@@ -7,7 +7,7 @@ from publisher.errors import RecipeError
 from publisher.recipe import document
 from publisher.recipe.loader import load_recipe, load_recipes, select_variants
 from publisher.recipe.spec import Location, Lora, Sample, Source, Variant
-from publisher.targets import TARGETS
+from publisher.targets.providers import TARGETS
 
 HEAD = "name: demo\nlicense: mit\nsource: {repo: acme/demo}\n"
 SHA = "ab" * 32

@@ -8,14 +8,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from publisher.errors import RecipeError
-from publisher.recipe import names, schema, shipped, variants
+from publisher.recipe import as_written, names, shipped, variants
 from publisher.recipe.catalog import WrittenCatalog, load_catalog
 from publisher.recipe.loader import load_recipe
-from publisher.targets import TARGETS
+from publisher.targets.providers import TARGETS
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 
-MODELS = (schema.WrittenRecipe, schema.Source, schema.Lora, schema.Sample, schema.Card, variants.Matrix)
+MODELS = (
+    as_written.WrittenRecipe,
+    as_written.WrittenSource,
+    as_written.WrittenLora,
+    as_written.WrittenSample,
+    as_written.WrittenCard,
+    variants.Matrix,
+)
 KEYS = sorted({key for model in (*MODELS, WrittenCatalog) for key in model.model_fields})
 WORDS = [
     "fp16",

@@ -7,7 +7,7 @@ import yaml
 from click.testing import CliRunner
 
 from publisher.cli.main import main
-from publisher.families import FAMILIES
+from publisher.families.known import FAMILIES
 from publisher.recipe import shipped
 from publisher.recipe.catalog import load_catalog
 from publisher.recipe.loader import load_recipe, load_recipes

@@ -215,7 +215,7 @@ def test_a_disk_that_fills_up_midway_loses_nothing(site, tmp_path):
 
 
 def test_a_cached_file_that_is_damaged_after_the_build_is_not_published(site, monkeypatch):
-    from publisher import builder
+    from publisher.builder import building
     from tests import fake_builder
 
     def damaging(*arguments, **options):
@@ -225,7 +225,7 @@ def test_a_cached_file_that_is_damaged_after_the_build_is_not_published(site, mo
 
     site.publish(1)
     with monkeypatch.context() as patch:
-        patch.setattr(builder, "build_bundles", damaging)
+        patch.setattr(building, "build_bundles", damaging)
         with pytest.raises(PublishError):
             site.publish(2)
     assert site.served() == 1

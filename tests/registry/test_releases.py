@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from publisher import builder, publish
+from publisher import publish
+from publisher.builder import building
 from publisher.errors import RegistryError, VerificationError
 from publisher.registry.folder import FolderRegistry
 from publisher.releaser import PublishError
@@ -236,7 +237,7 @@ def test_a_variant_goes_up_while_the_next_is_built(hub_site, monkeypatch):
 
     second_begun = threading.Event()
     hub_site.hub.fault = first_waits_for_the_builder
-    monkeypatch.setattr(builder, "build_bundles", announcing_the_second)
+    monkeypatch.setattr(building, "build_bundles", announcing_the_second)
     hub_site.publish(1, ["fp32-cpu", "fp16-cuda"])
     assert hub_site.refs.tags.keys() == {"fp32-cpu.r1", "fp16-cuda.r1"}
 

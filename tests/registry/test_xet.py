@@ -3,7 +3,8 @@
 import pytest
 from huggingface_hub import constants
 
-from publisher import builder, events
+from publisher import events
+from publisher.builder import building
 from publisher.releaser import PublishError
 from tests import fake_builder
 from tests.hub import WRITE_TOKEN
@@ -93,7 +94,7 @@ def test_a_file_that_is_damaged_after_its_check_is_not_released(site, hub, monke
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", transfer.startswith("lfs"))
     hub.xet_v2, hub.part_size = transfer == "xet 2", 20_000 if "parts" in transfer else None
     with monkeypatch.context() as patch:
-        patch.setattr(builder, "build_bundles", damaged)
+        patch.setattr(building, "build_bundles", damaged)
         with pytest.raises(PublishError, match=r"unet/weights\.pb is not the file that was built"):
             site.publish()
     assert hub.requests("commit") == []

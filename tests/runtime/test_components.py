@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from publisher.artifact.manifest import Port
-from publisher.runtime.components import Component
+from publisher.runtime.graph_runner import GraphRunner
 
 
 @pytest.mark.parametrize(
@@ -27,6 +27,6 @@ def test_calls_are_split_and_padded_to_a_fixed_batch(batch, steps, count, shapes
         Port(name="t", dtype="float32", shape=(steps,)),
     ]
     x = np.arange(count * 2, dtype=np.float32).reshape(count, 2)
-    outputs = Component("unet", ports, lambda: graph)({"x": x, "t": np.array([100])})
+    outputs = GraphRunner("unet", ports, lambda: graph)({"x": x, "t": np.array([100])})
     np.testing.assert_array_equal(outputs["y"], x + 100)
     assert seen == shapes

@@ -7,7 +7,7 @@ import pytest
 
 from publisher.runtime import graphs, sessions
 from publisher.runtime.sessions import ProviderError, is_available, open_session
-from publisher.targets import TARGETS
+from publisher.targets.providers import TARGETS
 
 
 @pytest.fixture

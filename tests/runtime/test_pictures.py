@@ -3,7 +3,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from publisher import PublisherError
-from publisher.runtime.pictures import read_mask, read_picture
+from publisher.runtime.image_files import read_mask, read_picture
 from tests.drawing import mask, photo
 
 

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from publisher import sources
 from publisher.recipe.spec import Recipe, Source, Variant
+from publisher.sources.locations import pinning
+from publisher.sources.opening import open_checkpoint
 
 
 def recipe_of(source, **fields):
@@ -20,7 +21,7 @@ def recipe_of(source, **fields):
 
 def opened(source, **fields):
     recipe = recipe_of(source, **fields)
-    return sources.open_checkpoint(recipe, sources.pin(recipe))
+    return open_checkpoint(recipe, pinning.pin(recipe))
 
 
 def arrays_of(network):

@@ -8,7 +8,7 @@ import torch
 import yaml
 
 import publisher
-from publisher.artifact.folder import read_manifest
+from publisher.artifact.reading import read_manifest
 from publisher.errors import SourceError
 from tests.sources.support import original_checkpoint, save
 from tests.sources.test_lora import kohya_lora

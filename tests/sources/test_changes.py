@@ -5,9 +5,9 @@ import pytest
 import torch
 import transformers
 
-from publisher import sources
 from publisher.errors import SourceError
-from publisher.sources.known import POST_QUANT_CONV
+from publisher.families.known import FAMILIES
+from publisher.sources.locations import pinning
 from tests import models
 from tests.sources.support import (
     arrays_of,
@@ -77,7 +77,7 @@ def test_every_change_is_in_the_lineage(tiny, tmp_path):
     recipe = recipe_of(
         tiny("sd15"), vae={"path": tiny("vae")}, loras=[{"path": lora, "scale": 0.5}], **fields
     )
-    lineage = sources.pin(recipe)
+    lineage = pinning.pin(recipe)
     assert {name: getattr(lineage, name) for name in fields} == fields
     assert (lineage.vae.name, lineage.loras[0].origin.name) == ("vae", "style.safetensors")
     assert (lineage.loras[0].scale, len(lineage.loras[0].origin.sha256)) == (0.5, 64)
@@ -86,7 +86,9 @@ def test_every_change_is_in_the_lineage(tiny, tmp_path):
 @pytest.mark.parametrize(("family", "donor"), [("sdxl-base", "sd15"), ("sd15", "sdxl-base")])
 def test_a_vae_file_of_another_family_is_told_by_its_unet_or_its_weights(tiny, tmp_path, family, donor):
     bare = original_vae(tiny(donor) / "vae")
-    bare["post_quant_conv.weight"] = torch.tensor(POST_QUANT_CONV[donor]).reshape(4, 4, 1, 1).half()
+    bare["post_quant_conv.weight"] = (
+        torch.tensor(FAMILIES[donor].architecture.latent_space.post_quant_conv).reshape(4, 4, 1, 1).half()
+    )
     for tensors in (original_checkpoint(tiny(donor)), bare):
         vae = {"path": save(tensors, tmp_path / "vae.safetensors")}
         with pytest.raises(SourceError, match="is a VAE for other models"):

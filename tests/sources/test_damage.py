@@ -9,7 +9,7 @@ import torch
 
 import publisher
 from publisher.errors import SourceError
-from publisher.sources.zeros import has_hole
+from publisher.sources.formats.zeros import has_hole
 from tests import models
 from tests.building import build, manifest_of
 from tests.drawing import SAME_IN_FP16, draw, psnr, torch_pipeline

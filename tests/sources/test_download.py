@@ -4,8 +4,9 @@ import traceback
 
 import pytest
 
-from publisher import events, sources
+from publisher import events
 from publisher.errors import SourceError
+from publisher.sources.locations import pinning
 from tests.sources.support import assert_same_weights, opened, original_checkpoint, recipe_of, save
 
 
@@ -28,7 +29,7 @@ def test_a_link_is_downloaded_once_and_its_credentials_stay_secret(remote, tiny,
         checkpoint = opened(link)
     assert_same_weights(checkpoint, opened(tiny("sd21")))
     assert remote.log[0].headers["Authorization"].startswith("Basic ")
-    shown = caplog.text + repr(seen) + sources.pin(recipe_of(link)).model_dump_json()
+    shown = caplog.text + repr(seen) + pinning.pin(recipe_of(link)).model_dump_json()
     assert "model.safetensors" in caplog.text
     assert "hunter2" not in shown
     assert "ada" not in shown
@@ -93,5 +94,5 @@ def test_a_wrong_download_is_refused_and_not_kept(remote, link, empty_cache, nam
 )
 def test_of_a_link_only_the_host_and_the_files_name_are_published(url, shown):
     assert (
-        sources.pin(recipe_of({"url": url, "sha256": "a" * 64})).source.name == f"https://a.org/.../{shown}"
+        pinning.pin(recipe_of({"url": url, "sha256": "a" * 64})).source.name == f"https://a.org/.../{shown}"
     )

@@ -11,8 +11,10 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from publisher import events, sources
+from publisher import events
 from publisher.errors import SourceError
+from publisher.sources.locations import pinning
+from publisher.sources.opening import open_checkpoint
 from tests import models
 from tests.sources.support import (
     assert_holds,
@@ -102,7 +104,7 @@ def test_local_paths_reach_no_config_or_file(folder):
     checkpoint = opened(folder)
     assert "ada" not in repr([checkpoint.index, [n.config for n in checkpoint.networks.values()]])
     assert b"ada" not in b"".join(checkpoint.files.values())
-    assert str(folder.parent) not in sources.pin(recipe_of(folder)).model_dump_json()
+    assert str(folder.parent) not in pinning.pin(recipe_of(folder)).model_dump_json()
 
 
 def test_carried_files_are_modernised_and_the_licence_kept(folder):
@@ -123,28 +125,28 @@ def test_a_folder_saved_on_windows_gives_the_same_files(tiny, folder):
 
 def test_only_wanted_networks_are_opened_or_hashed(folder):
     recipe = recipe_of(folder, components=("unet", "vae_decoder"))
-    before = sources.pin(recipe)
+    before = pinning.pin(recipe)
     (folder / "text_encoder/model.safetensors").write_bytes(b"rubbish")
     (folder / "recipe.yaml").write_text("name: model")
-    checkpoint = sources.open_checkpoint(recipe, before)
+    checkpoint = open_checkpoint(recipe, before)
     assert set(checkpoint.networks) == {"unet", "vae"}
     assert checkpoint.index["safety_checker"][1] == "StableDiffusionSafetyChecker"
 
 
 def test_an_edit_that_keeps_size_and_mtime_is_noticed(folder):
     recipe, file = recipe_of(folder), folder / UNET
-    lineage, status = sources.pin(recipe), file.stat()
-    before = sources.open_checkpoint(recipe, lineage)
+    lineage, status = pinning.pin(recipe), file.stat()
+    before = open_checkpoint(recipe, lineage)
     seen = []
     with events.listening(seen.append):
-        assert sources.pin(recipe) == lineage
+        assert pinning.pin(recipe) == lineage
     assert not seen, "an untouched file is not hashed again"
 
     file.write_bytes(file.read_bytes()[:-1] + b"\x01")
     if os.name != "nt":  # Windows keeps no change time.
         os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
     with pytest.raises(SourceError, match="has changed"):
-        sources.open_checkpoint(recipe, lineage)
+        open_checkpoint(recipe, lineage)
     after = opened(folder)
     assert [n for n in after.networks if after.networks[n].fingerprint != before.networks[n].fingerprint] == [
         "unet"
@@ -205,9 +207,9 @@ import sys
 from publisher import sources
 from publisher.recipe.spec import Recipe
 recipe = Recipe.model_validate_json({recipe_of(tiny("sd15")).model_dump_json()!r})
-lineage = sources.pin(recipe)
+lineage = pinning.pin(recipe)
 assert not {{"numpy", "huggingface_hub"}} & set(sys.modules)
-sources.open_checkpoint(recipe, lineage).networks["unet"].tensors["conv_in.weight"].read()
+open_checkpoint(recipe, lineage).networks["unet"].tensors["conv_in.weight"].read()
 assert not {{"torch", "diffusers", "huggingface_hub"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

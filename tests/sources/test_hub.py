@@ -4,9 +4,11 @@ from pathlib import Path
 import pytest
 from huggingface_hub import hf_hub_download
 
-from publisher import events, sources
+from publisher import events
 from publisher.cache import cache_area, key_of
 from publisher.errors import SourceError
+from publisher.sources.locations import pinning
+from publisher.sources.opening import open_checkpoint
 from tests import models
 from tests.sources.support import assert_same_weights, opened, original_vae, recipe_of, save
 
@@ -23,7 +25,7 @@ def test_only_the_needed_files_are_downloaded_and_only_once(remote, tiny):
     spare = ["model.ckpt", "unet/diffusion_pytorch_model.bin", "vae/diffusion_pytorch_model.fp16.safetensors"]
     commit = remote.seed(REPO, dict.fromkeys(spare, b"spare") | {"LICENSE.md": b"terms"})
     source, fields = {"repo": REPO, "revision": commit}, {"components": ("unet", "vae_decoder")}
-    sources.pin(recipe_of(source))
+    pinning.pin(recipe_of(source))
     assert not remote.log
 
     seen = []
@@ -45,14 +47,14 @@ def test_only_the_needed_files_are_downloaded_and_only_once(remote, tiny):
 def test_a_branch_is_followed_and_never_served_stale(remote, tiny, tmp_path):
     remote.seed(REPO, tiny("vae"))
     recipe = recipe_of({"repo": REPO})
-    lineage = sources.pin(recipe)
+    lineage = pinning.pin(recipe)
     commit = remote.seed(REPO, models.make_vae(tmp_path, seed=1))
-    assert_same_weights(sources.open_checkpoint(recipe, lineage), opened(tiny("vae")))
-    assert sources.pin(recipe).source.revision == commit
+    assert_same_weights(open_checkpoint(recipe, lineage), opened(tiny("vae")))
+    assert pinning.pin(recipe).source.revision == commit
     assert_same_weights(opened({"repo": REPO}), opened(tmp_path))
     remote.inject("model_info", 503, times=None)
     with pytest.raises(SourceError, match="answered 503"):
-        sources.pin(recipe)
+        pinning.pin(recipe)
 
 
 def test_passing_faults_and_damage_are_overcome(remote, tiny):

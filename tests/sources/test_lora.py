@@ -7,9 +7,10 @@ import torch
 import transformers
 from diffusers.utils import convert_state_dict_to_diffusers
 
-from publisher import sources
 from publisher.errors import SourceError
 from publisher.recipe.loader import load_recipe
+from publisher.sources.locations import pinning
+from publisher.sources.opening import open_checkpoint
 from tests.building import write_recipe
 from tests.sources.support import (
     arrays_of,
@@ -258,14 +259,12 @@ def test_the_alpha_is_found_beside_a_link_or_a_renamed_adapter(tiny, tmp_path, h
         file.symlink_to("../b/0a1b")
         link = file
     recipe = load_recipe(write_recipe(tmp_path, tiny("sd15"), {"v": {}}, loras=[{"path": str(link)}]))
-    lineage = sources.pin(recipe)
-    assert_holds(
-        sources.open_checkpoint(recipe, lineage).networks["unet"], model.merge_and_unload(), TOLERANCE
-    )
+    lineage = pinning.pin(recipe)
+    assert_holds(open_checkpoint(recipe, lineage).networks["unet"], model.merge_and_unload(), TOLERANCE)
     edit_json(tmp_path / "a/adapter_config.json", init_lora_weights="pissa")
-    assert sources.pin(recipe) != lineage
+    assert pinning.pin(recipe) != lineage
     with pytest.raises(SourceError, match="trained on changed base weights"):
-        sources.open_checkpoint(recipe, sources.pin(recipe))
+        open_checkpoint(recipe, pinning.pin(recipe))
 
 
 def test_a_dora_that_diffusers_converted_to_kohyas_names(tiny, tmp_path):

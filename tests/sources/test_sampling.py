@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import publisher
-from publisher import sources
 from publisher.errors import SourceError
-from publisher.sources import presets
+from publisher.sources.formats import presets
+from publisher.sources.locations import pinning
 from tests import models
 from tests.building import build
 from tests.drawing import SAME_IN_FP32, draw, psnr, torch_pipeline
@@ -331,9 +331,9 @@ def test_a_unet_brings_the_name_and_scheduler_of_its_pipeline(tiny, open_file, t
     ours = loaded_scheduler(checkpoint)
     assert torch.equal(ours.alphas_cumprod, theirs.alphas_cumprod)
     assert (ours.config.prediction_type, ours.timesteps.tolist()) == ("epsilon", [999])
-    before = sources.pin(recipe_of(tiny("sdxl-base"), unet={"path": folder / inside}))
+    before = pinning.pin(recipe_of(tiny("sdxl-base"), unet={"path": folder / inside}))
     edit_json(folder / SCHEDULER, beta_end=0.03)
-    assert sources.pin(recipe_of(tiny("sdxl-base"), unet={"path": folder / inside})) != before
+    assert pinning.pin(recipe_of(tiny("sdxl-base"), unet={"path": folder / inside})) != before
 
 
 def test_the_defaults_of_a_latent_consistency_pipeline_go_with_its_unet(tiny, tmp_path):

@@ -9,14 +9,13 @@ import pytest
 import torch
 
 from publisher.errors import SourceError
-from publisher.families import FAMILIES
+from publisher.families.known import FAMILIES, FAMILY_BY_SHA256
 from publisher.recipe import shipped
 from publisher.recipe.loader import load_recipe
 from publisher.recipe.spec import Source
-from publisher.sources.detection import detect_family
-from publisher.sources.known import FAMILY_BY_SHA256
-from publisher.sources.places import local_place
-from publisher.sources.single_file import SingleFile
+from publisher.sources.formats.detection import detect_family
+from publisher.sources.formats.single_file import SingleFile
+from publisher.sources.locations.places import local_place
 from tests import models
 from tests.sources.support import (
     arrays_of,

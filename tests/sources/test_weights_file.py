@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from safetensors.torch import save as safetensors_bytes
 
 from publisher.errors import SourceError
-from publisher.sources import inert_pickle
-from publisher.sources.places import local_place
-from publisher.sources.tensors import MAX_HEADER_SIZE
-from publisher.sources.weights_file import read_weights
+from publisher.sources.formats import inert_pickle
+from publisher.sources.formats.tensors import MAX_HEADER_SIZE
+from publisher.sources.formats.weights_file import read_weights
+from publisher.sources.locations.places import local_place
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 TENSORS = {"a": torch.arange(6.0).reshape(2, 3), "b": torch.ones(4).half(), "c": torch.tensor(2.5)}

@@ -5,7 +5,7 @@ import pytest
 from publisher.checkpoint import StoredTensor
 from publisher.template import Weight
 from publisher.weights.evaluation import evaluate
-from publisher.weights.int8 import in_steps, int8_steps
+from publisher.weights.int8_grid import in_steps, int8_steps
 
 MATRIX = np.random.default_rng(0).standard_normal((70, 45), np.float32)
 

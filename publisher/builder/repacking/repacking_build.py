@@ -1,0 +1,234 @@
+"""Building from an existing ONNX pipeline: its graphs are the templates, and the checks' reference."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
+
+from publisher import events
+from publisher.artifact.onnx_outline import read_outline
+from publisher.builder.repacking import ports as signature
+from publisher.builder.repacking.foreign_graph import ForeignGraph, read_foreign_graph, reporting_invalid
+from publisher.builder.repacking.halving import halve
+from publisher.builder.repacking.original_references import OriginalGraph, OriginalReferences
+from publisher.builder.variant_build import VariantBuild
+from publisher.checkpoint import StoredTensor
+from publisher.checks.references import References
+from publisher.errors import BuildError, SourceError
+from publisher.families.components import NETWORK_OF
+from publisher.graph.emitter import FP16, FP32, MICROSOFT, port_of, scope_of, unrounded_constants
+from publisher.graph.expansions import features_of
+from publisher.recipe.spec import CheckLevel, Variant
+from publisher.runtime.graphs import Graph
+from publisher.sources.changes.swaps import DEFAULT_SCALING_FACTOR
+from publisher.sources.formats.onnx_pipeline import OnnxCheckpoint
+from publisher.targets.providers import TARGETS
+from publisher.template import GraphSpec, Template, Weight
+
+if TYPE_CHECKING:
+    from publisher.runtime.models import Model
+
+_OLDEST_OPSET = 13
+_FROM_CHECKPOINT = "Build from the checkpoint that it was made from."
+_REPACKED = (
+    "Repacked from an existing ONNX graph, which is the reference of its checks. It keeps that graph's "
+    "limits; many exported UNets take only multiples of 64 pixels."
+)
+
+
+def _is_half(graph: onnx.GraphProto) -> bool:
+    return any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in graph.initializer)
+
+
+def fitted_variant(export: OnnxCheckpoint, variant: Variant, check: CheckLevel) -> Variant:
+    """The variant as it will really be: an export keeps its opset and its shapes."""
+    target, precisions, size, opsets = TARGETS[variant.target], dict(variant.precisions), None, set()
+    for component, graph in export.graphs.items():
+        model = read_outline(graph.model)
+        opset = max((entry.version for entry in model.opset_import if not entry.domain), default=0)
+        asked = variant.opset != target.default_opset and variant.opset != opset
+        if asked or not _OLDEST_OPSET <= opset <= target.opsets[-1]:
+            wanted = variant.opset if asked else f"{_OLDEST_OPSET} to {target.opsets[-1]}"
+            raise BuildError(
+                f"{graph.label} has opset {opset}, and this variant needs {wanted}. {_FROM_CHECKPOINT}"
+            )
+        opsets.add(opset)
+        precision, is_half = precisions.get(component, variant.precision), _is_half(model.graph)
+        if precision == "int8" or (precision == "fp32" and is_half):
+            stored = "fp16" if is_half else "fp32"
+            raise BuildError(
+                f"{graph.label} is {stored} and cannot become {precision}. Ask for fp16. {_FROM_CHECKPOINT}"
+            )
+        if check == "none" and precision == "fp16" and NETWORK_OF[component] == "vae" and not is_half:
+            events.notice(f"{component} stays in fp32, because only a check can show that it fits fp16.")
+            precisions[component] = "fp32"
+        for value in model.graph.input:
+            sides = [side.dim_value for side in value.type.tensor_type.shape.dim[2:]]
+            if value.name in ("sample", "latent_sample") and len(sides) == 2 and all(sides):
+                scale = 1 if component == "vae_encoder" else 8
+                size = (sides[1] * scale, sides[0] * scale)
+    if variant.batch or variant.size not in (None, size):
+        raise BuildError(
+            f"An ONNX pipeline keeps its shapes, so `size` and `batch` do not apply. {_FROM_CHECKPOINT}"
+        )
+    return variant.model_copy(update={"opset": max(opsets), "size": size, "precisions": precisions})
+
+
+@dataclass(frozen=True)
+class RepackingBuild(VariantBuild):
+    _made: dict[str, tuple[Template, Mapping[str, StoredTensor]]] = field(default_factory=dict)
+    can_resize: ClassVar[bool] = False
+
+    @property
+    def _export(self) -> OnnxCheckpoint:
+        assert isinstance(self.checkpoint, OnnxCheckpoint)
+        return self.checkpoint
+
+    def plan(self, spec: GraphSpec) -> tuple[Template, Mapping[str, StoredTensor]]:
+        key = spec.model_dump_json()
+        if key not in self._made:
+            with (
+                events.step(f"Reading {spec.component}"),
+                reporting_invalid(self._export.graphs[spec.component].label),
+            ):
+                self._made[key] = _plan(self._export, spec)
+        return self._made[key]
+
+    def references(self, spec: GraphSpec) -> References:
+        return OriginalReferences(self._export, spec, self.plan(spec)[0], self.check)
+
+    def source_networks(self, model: "Model") -> dict[str, Any]:
+        from publisher.checks.built_model import unrounded_ports
+        from publisher.runtime.graph_runner import GraphRunner
+        from publisher.runtime.pipelines import graph_modules
+
+        target, originals = TARGETS[model.manifest.variant.target], dict[str, GraphRunner]()
+
+        def opened(name: str) -> Graph:
+            for other in originals.values():
+                other.close()
+            original = OriginalGraph(name, self._export.graphs[name], target)
+            return lambda inputs: original(dict(inputs))
+
+        for name in self._export.graphs.keys() - {"safety_checker"}:
+            originals[name] = GraphRunner(name, unrounded_ports(model.inputs_of(name)), partial(opened, name))
+        return graph_modules(model, originals)
+
+    def source_is_rounded(self, spec: GraphSpec) -> bool:
+        return _is_half(read_outline(self._export.graphs[spec.component].model).graph)
+
+
+def _plan(export: OnnxCheckpoint, spec: GraphSpec) -> tuple[Template, Mapping[str, StoredTensor]]:
+    source = export.graphs[spec.component]
+    adopted = read_foreign_graph(source)
+    model, graph, safeguards = adopted.model, adopted.model.graph, [_REPACKED]
+    inputs = signature.inputs_of(graph, spec.component, source.label)
+    config = _config(graph, spec)
+    _fix_widths(inputs, _widths(export, spec, config), source.label)
+    if spec.component == "vae_encoder":
+        signature.output_mean(graph, config.get("latent_channels", 4), source.label)
+    if "timestep" in inputs and not len(inputs["timestep"].shape or ()):
+        signature.lift_timestep(graph, inputs["timestep"])
+    if "input_ids" in inputs and inputs["input_ids"].dtype != ir.DataType.INT32:
+        signature.retype_input(graph, inputs["input_ids"], ir.DataType.INT32)
+    RemoveUnusedNodesPass()(model)
+    if spec.precision == "fp16" and not any(value.dtype == FP16 for value in graph.initializers.values()):
+        safeguards += _convert(adopted, spec, source.label)
+    signature.set_float_ports(graph, FP16 if spec.io_precision == "fp16" else FP32)
+    for finish in (RemoveUnusedNodesPass, RemoveUnusedOpsetsPass, NameFixPass):
+        finish()(model)
+
+    tensors = {name: tensor for name, tensor in adopted.tensors.items() if name in graph.initializers}
+    opset, target = model.opset_imports[""], TARGETS[spec.target]
+    model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+    fused = [node for node in graph if node.domain == MICROSOFT]
+    features = set().union(*map(features_of, fused)) & set(target.fused)
+    template = Template(
+        model=ir.to_proto(model).SerializeToString(deterministic=True),
+        weights={name: Weight.stored(name, tensor.shape) for name, tensor in tensors.items()},
+        config=config,
+        inputs=tuple(map(port_of, graph.inputs)),
+        outputs=tuple(map(port_of, graph.outputs)),
+        fused=dict(sorted(Counter(node.op_type for node in fused).items())),
+        minimum_onnxruntime=target.minimum_onnxruntime(opset, features),
+        parameters=tuple(tensors),
+        unrounded_constants=unrounded_constants(graph),
+        safeguards=tuple(safeguards),
+    )
+    return template, tensors
+
+
+def _config(graph: ir.Graph, spec: GraphSpec) -> dict[str, Any]:
+    if NETWORK_OF[spec.component] == "vae":
+        return {"scaling_factor": DEFAULT_SCALING_FACTOR, "force_upcast": False} | spec.config
+    if spec.component != "unet":
+        return spec.config
+    # A borrowed config does not know whether the UNet inpaints; its first convolution does.
+    kernels = (node.inputs[1] for node in graph if node.op_type == "Conv")
+    shape = next((kernel.shape for kernel in kernels if kernel is not None), None)
+    return {"in_channels": 4} | spec.config | ({"in_channels": shape[1]} if shape else {})
+
+
+def _widths(export: OnnxCheckpoint, spec: GraphSpec, config: dict[str, Any]) -> dict[str, dict[int, Any]]:
+    """By input and axis, the sizes that the configs fix. Old exporters declared even these as dynamic."""
+    if spec.component == "safety_checker":
+        preprocessor = json.loads(export.files.get("feature_extractor/preprocessor_config.json", b"{}"))
+        crop = preprocessor.get("crop_size", 224)
+        side = crop.get("height") if isinstance(crop, dict) else crop
+        return {"clip_input": {1: 3, 2: side, 3: side}}
+    if spec.component != "unet":
+        return {}
+    time_width = (config.get("projection_class_embeddings_input_dim") or 0) - spec.pooled_width
+    return {
+        "sample": {1: config["in_channels"]},
+        "encoder_hidden_states": {2: config.get("cross_attention_dim")},
+        "text_embeds": {1: spec.pooled_width},
+        "time_ids": {1: time_width // (config.get("addition_time_embed_dim") or 1)},
+        "timestep_cond": {1: config.get("time_cond_proj_dim")},
+    }
+
+
+def _fix_widths(inputs: dict[str, ir.Value], widths: dict[str, dict[int, Any]], label: str) -> None:
+    for name in inputs.keys() & widths.keys():
+        sizes = list(inputs[name].shape or ())
+        for axis, width in widths[name].items():
+            declared = sizes[axis] if axis < len(sizes) else 0
+            if not isinstance(width, int) or (isinstance(declared, int) and declared != width):
+                raise SourceError(
+                    f"{label} takes {name} of shape {inputs[name].shape}, where its config says {width} for "
+                    f"axis {axis}. Set `family`, or name a diffusers folder that describes it in `config`."
+                )
+            sizes[axis] = width
+        inputs[name].shape = ir.Shape(sizes)
+
+
+def _convert(adopted: ForeignGraph, spec: GraphSpec, label: str) -> list[str]:
+    graph = adopted.model.graph
+    if untyped := next(
+        (node for node in graph if any(v.type is None and v.uses() for v in node.outputs)), None
+    ):
+        raise BuildError(
+            f"{label} cannot be converted to fp16, because the result of its {untyped.op_type} has no known "
+            f"type. {_FROM_CHECKPOINT}"
+        )
+
+    def matches(module: str, pattern: str) -> bool:
+        return fnmatchcase(module, pattern) or fnmatchcase(module, f"{pattern}.*")
+
+    modules = {scope_of(node) for node in graph}
+    for pattern in spec.keep_fp32:
+        if not any(matches(module, pattern) for module in modules):
+            raise BuildError(f"keep_fp32: the nodes of {label} name no module {pattern!r}.")
+    upcast = bool(spec.config.get("upcast_attention"))
+    # A text encoder adds a causal mask that is far outside fp16.
+    wide_scores = upcast or spec.component.startswith("text_encoder")
+    is_kept = cache(lambda module: any(matches(module, pattern) for pattern in spec.keep_fp32))
+    halve(adopted, is_kept, wide_scores=wide_scores)
+    return ["Attention scores are computed in fp32, as the source's upcast_attention asks."] if upcast else []

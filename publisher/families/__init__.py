@@ -1,0 +1,1 @@
+"""The model families, as data. Nothing here imports torch."""

@@ -1,0 +1,85 @@
+"""What describes a family, and the things that several families share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from publisher.families.slots import Slot
+
+Task = Literal["text-to-image", "image-to-image", "inpainting"]
+
+
+@dataclass(frozen=True)
+class Pipelines:
+    """diffusers' pipeline classes for one way of encoding a prompt and calling a denoiser."""
+
+    by_task: Mapping[Task, str]
+    # The text encoder without which it cannot draw.
+    prompt_encoder: Slot
+    hub_tag: str
+    # Further classes that sources name, and that have the same parts.
+    others: Mapping[str, Task] = field(default_factory=dict)
+    # Whether it reads the text encoders' last hidden state but one, and a pooled embedding.
+    reads_hidden_states: bool = False
+    has_safety_checker: bool = False
+    # Whether it applies a VAE's `latents_mean` and `latents_std`.
+    normalizes_latents: bool = False
+    has_refiner: bool = False
+
+    @property
+    def tasks(self) -> dict[str, Task]:
+        """The task of each class."""
+        return {name: task for task, name in self.by_task.items()} | dict(self.others)
+
+
+@dataclass(frozen=True)
+class LatentSpace:
+    """What a denoiser and its VAE must agree on.
+
+    VAEs of different spaces can have the same tensors. `post_quant_conv` has the weights of that layer in
+    the official one, which tell them apart.
+    """
+
+    title: str
+    pixels_per_latent: int
+    scaling_factor: float
+    post_quant_conv: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The families of one architecture have the same tensors, but for the denoiser's first."""
+
+    name: str
+    title: str
+    pipelines: Pipelines
+    latent_space: LatentSpace
+    # The networks that it has, each with its usual number of parameters in millions.
+    networks: Mapping[str, float]
+    # The width of the text states that its denoiser takes, by which a single file is recognised.
+    context_width: int
+    prompt_length: int
+    # The values by which a pipeline's configs are recognised; see `known.recognise`.
+    marks: Mapping[str, object]
+    # The text encoder's layer that it was trained on, counted from the last.
+    clip_skip: int
+    # The bytes of its single files, where they are not just two or four for each parameter.
+    file_sizes: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class Family:
+    """An official model, with the repository that holds its configs and tokenizer.
+
+    `marks` tell it from the other families of its architecture, and are None if nothing does.
+    `files` are the SHA-256 of its official single files.
+    """
+
+    name: str
+    title: str
+    architecture: Architecture
+    repo: str
+    revision: str
+    license: str
+    marks: Mapping[str, object] | None
+    files: tuple[str, ...]

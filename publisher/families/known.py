@@ -1,0 +1,32 @@
+"""All the families, and the ways to find one."""
+
+from collections.abc import Mapping
+
+from publisher.families import sd1, sd2, sdxl
+from publisher.families.family import Family, Pipelines
+
+FAMILIES = {family.name: family for family in (*sd1.FAMILIES, *sd2.FAMILIES, *sdxl.FAMILIES)}
+ARCHITECTURES = {family.architecture.name: family.architecture for family in FAMILIES.values()}
+FAMILY_BY_SHA256 = {sha256: family.name for family in FAMILIES.values() for sha256 in family.files}
+
+
+def pipelines_of(class_name: str | None) -> Pipelines | None:
+    """The pipelines among which diffusers' class is, if it is a known one."""
+    known = (architecture.pipelines for architecture in ARCHITECTURES.values())
+    return next((pipelines for pipelines in known if class_name in pipelines.tasks), None)
+
+
+def recognise(facts: Mapping[str, object]) -> Family:
+    """The family with the most marks, of those whose marks the facts all have.
+
+    `facts` are the fields of the denoiser's config and the scheduler's, and whether each slot is filled.
+    """
+    fitting = [
+        family
+        for family in FAMILIES.values()
+        if family.marks is not None
+        and all(
+            facts.get(name) == value for name, value in {**family.architecture.marks, **family.marks}.items()
+        )
+    ]
+    return max(fitting, key=lambda family: (len(family.architecture.marks), len(family.marks or ())))

@@ -1,0 +1,45 @@
+"""The places in a pipeline that hold a network, and the graphs that are made from each."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+# What a graph does in a pipeline. Shared code asks for a role, because names differ between families.
+Role = Literal[
+    "text_encoder", "denoiser", "controlled_denoiser", "control", "encoder", "decoder", "safety_checker"
+]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """`name` is the network's folder in a diffusers pipeline, and `classes` are those that may fill it.
+
+    `components` names the folder that each of its graphs has in an artifact.
+    """
+
+    name: str
+    classes: tuple[str, ...]
+    components: Mapping[Role, str]
+    tokenizer: str | None = None
+
+
+TEXT_ENCODER = Slot(
+    "text_encoder",
+    ("CLIPTextModel", "CLIPTextModelWithProjection"),
+    {"text_encoder": "text_encoder"},
+    tokenizer="tokenizer",
+)
+TEXT_ENCODER_2 = Slot(
+    "text_encoder_2",
+    ("CLIPTextModelWithProjection",),
+    {"text_encoder": "text_encoder_2"},
+    tokenizer="tokenizer_2",
+)
+UNET = Slot("unet", ("UNet2DConditionModel",), {"denoiser": "unet"})
+VAE = Slot("vae", ("AutoencoderKL",), {"encoder": "vae_encoder", "decoder": "vae_decoder"})
+SAFETY_CHECKER = Slot(
+    "safety_checker", ("StableDiffusionSafetyChecker",), {"safety_checker": "safety_checker"}
+)
+
+# In the order in which they are built and listed.
+SLOTS = {slot.name: slot for slot in (TEXT_ENCODER, TEXT_ENCODER_2, UNET, VAE, SAFETY_CHECKER)}

@@ -1,0 +1,157 @@
+"""From a reference to a verified folder."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from publisher import events
+from publisher.artifact.documents import LEDGER, decode
+from publisher.artifact.ledger import Ledger
+from publisher.artifact.reading import select_components
+from publisher.artifact.signing import RequiredSigner
+from publisher.artifact.summary import Summary
+from publisher.artifact.verification import refuse
+from publisher.cache import cache_root, key_of
+from publisher.cache_leases import hold
+from publisher.errors import PublisherError, RecipeError, VerificationError
+from publisher.puller import choice, copies
+from publisher.puller.delivery import ReleaseFiles, deliver
+from publisher.registry.interface import LostFileError
+from publisher.registry.reference import Destination, Reference, release_tag
+from publisher.registry.repository import Repository, locate, require_name
+from publisher.registry.transfer import compare_tree, stream_of
+
+
+@dataclass(frozen=True)
+class Pulled:
+    """`reference` pins the release. `fetched` counts the bytes that the folder lacked."""
+
+    path: Path
+    reference: str
+    variant: str
+    release: int
+    digest: str
+    components: tuple[str, ...]
+    fetched: int
+    offline: bool
+
+
+def pull(
+    ref: str,
+    *,
+    source: Destination | None = None,
+    output: str | os.PathLike[str] | None = None,
+    components: str | Sequence[str] = (),
+    auto: bool = False,
+    runnable: bool = False,
+    offline: bool = False,
+    signer: RequiredSigner | None = None,
+) -> Path:
+    """A folder of verified, real files: `output`, or one in the cache. `source` is a folder or hf://NAMESPACE.
+
+    `auto` picks the variant for this machine. `runnable` refuses, before the download, one that cannot run
+    here. `offline` takes an earlier pull's copy and asks no registry.
+    """
+    request = PullSettings(ref, source, output, components, auto, runnable, offline, signer)
+    return pull_with(request).path
+
+
+@dataclass(frozen=True)
+class PullSettings:
+    """The arguments of `pull`."""
+
+    ref: str
+    source: Destination | None
+    output: str | os.PathLike[str] | None
+    components: str | Sequence[str]
+    auto: bool
+    runnable: bool
+    offline: bool
+    signer: RequiredSigner | None
+
+
+def pull_with(request: PullSettings, dry_run: bool = False) -> Pulled:
+    repository, reference = locate(request.ref, request.source)
+    if request.auto and (reference.tag or reference.digest):
+        raise RecipeError(f"--auto picks the variant, so name the model alone: {repository}.")
+    offline = request.offline or repository.registry.offline
+    try:
+        return _fulfil(repository, reference, request, offline, dry_run)
+    except (LostFileError, VerificationError, FileNotFoundError):
+        # Cleaning may have taken the release away meanwhile. A second look then says so.
+        if offline or repository.refs == repository.refresh():
+            raise
+    return _fulfil(repository, reference, request, offline, dry_run)
+
+
+def _fulfil(
+    repository: Repository, reference: Reference, request: PullSettings, offline: bool, dry_run: bool
+) -> Pulled:
+    edition, home = (_from_copy if offline else _from_registry)(repository, reference, request)
+    manifest = edition.manifest
+    components = select_components(manifest, request.components)
+    if request.signer:
+        require_name(manifest, repository.model, edition.tag)
+        request.signer.check(edition.documents, edition.name, offline=offline)
+    if request.runnable and (why := choice.obstacle_to(manifest)):
+        raise PublisherError(f"{edition.name} cannot run on this machine. {why}")
+
+    def before_download() -> None:
+        if why := choice.obstacle_to(manifest):
+            events.notice(f"{edition.name} cannot run on this machine, and is pulled all the same. {why}")
+
+    folder = (home if request.output is None else Path(request.output).expanduser()).resolve()
+    if request.output is None:
+        hold(home)
+    components, fetched = deliver(edition, folder, components, before_download, dry_run)
+    if request.output is None and not dry_run:
+        with suppress(OSError):
+            os.utime(folder)  # `clean cache --unused` goes by this.
+    ledger = decode(Ledger, edition.documents[LEDGER], LEDGER)
+    if not (dry_run or offline):
+        copies.remember(repository, reference, edition.tag, ledger.release, folder)
+    pinned = f"{repository}:{edition.tag}@{manifest.digest}"
+    return Pulled(folder, pinned, edition.tag, ledger.current, manifest.digest, components, fetched, offline)
+
+
+def _choose(repository: Repository, summaries: dict[str, Summary]) -> str:
+    tag, why = choice.best(summaries, repository)
+    events.notice(f"Chose {tag}: {why}")
+    return tag
+
+
+def _from_registry(
+    repository: Repository, reference: Reference, request: PullSettings
+) -> tuple[ReleaseFiles, Path]:
+    if request.auto:
+        snapshot = repository.variant(_choose(repository, repository.require_offered()))
+    else:
+        snapshot = repository.resolve(reference)
+    refuse(snapshot, compare_tree(snapshot))
+    # A moving tag keeps one folder, which each pull brings up to date; a pinned release has its own.
+    pinned = reference.number is not None or reference.digest is not None
+    name = release_tag(snapshot.tag, snapshot.ledger.current) if pinned else snapshot.tag
+    unique = key_of(repository.registry.location, repository.model, name)[:8]
+    home = cache_root() / copies.ARTIFACTS / f"{repository.model}-{name}-{unique}"
+    return ReleaseFiles(
+        str(snapshot), snapshot.tag, snapshot.manifest, snapshot.documents(), stream_of(snapshot)
+    ), home
+
+
+def _from_copy(
+    repository: Repository, reference: Reference, request: PullSettings
+) -> tuple[ReleaseFiles, Path]:
+    found = copies.of(repository, None if request.auto else reference, request.components)
+    if not found:
+        raise PublisherError(f"This machine has no copy of {request.ref}. Pull it once without --offline.")
+    copy = found[0]
+    if request.auto:
+        newest = {one.tag: one for one in reversed(found)}
+        copy = newest[_choose(repository, {tag: Summary.of(one.manifest) for tag, one in newest.items()})]
+    name = f"{repository}:{release_tag(copy.tag, copy.release)}"
+    events.notice(
+        f"Offline: using {name} as pulled on {copy.pulled:%Y-%m-%d}. The registry may have moved on."
+    )
+    return ReleaseFiles.of_folder(name, copy.tag, copy.folder), copy.folder

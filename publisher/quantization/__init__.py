@@ -1,0 +1,1 @@
+"""Deciding which layers become int8, from measurements in torch."""

@@ -1,0 +1,185 @@
+"""Measures, in torch, each layer's activation ranges and what quantizing it would do to the output."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from diffusers.models.embeddings import get_timestep_embedding
+from numpy.typing import NDArray
+
+from publisher import schedulers
+from publisher.checkpoint import SCHEDULER_FILE, Checkpoint
+from publisher.checks.probes import Arrays, Probe, noise
+from publisher.checks.references import References
+from publisher.checks.torch_runs import call, rereading_weights, streamed_module
+from publisher.errors import BuildError
+from publisher.families.components import NETWORK_OF
+from publisher.graph.layers import is_pointwise
+from publisher.quantization.layer_choice import Calibration, MeasuredLayer, grid_for
+from publisher.runtime.scheduling import make_scheduler, step
+from publisher.template import ActivationGrids, GraphSpec
+from publisher.weights.int8_grid import in_steps, int8_steps
+
+DENOISING_STEPS = 5
+# A model's own steps are taken up to the most. One that takes fewer than the fewest is also run with more.
+FEWEST_STEPS, MOST_STEPS = 4, 8
+GUIDANCE = 7.5
+# Latents a side. Ranges barely grow beyond it, and the gate runs at the native size.
+LARGEST_SIDE = 32
+
+Run = Callable[[Arrays], torch.Tensor]
+
+
+def _scheduler(checkpoint: Checkpoint) -> Any:
+    """The model's own, if it takes a few steps. Otherwise one that covers all noise levels in a few."""
+    config, steps = json.loads(checkpoint.files[SCHEDULER_FILE]), checkpoint.sampling.steps
+    if steps is None or steps > MOST_STEPS:
+        name = next(name for name in ("ddim", "euler") if schedulers.can_use(config, name))
+        config, steps = schedulers.changed(config, name, spacing="trailing"), DENOISING_STEPS
+    scheduler = make_scheduler(config)
+    scheduler.set_timesteps(max(steps, FEWEST_STEPS))
+    return scheduler
+
+
+def _guidance_embedding(guidance: float, width: int) -> NDArray[np.float32]:
+    """As diffusers' pipelines give the guidance scale to a UNet that takes it as an input."""
+    embedding = get_timestep_embedding(torch.tensor([1000.0 * (guidance - 1)]), width, downscale_freq_shift=1)
+    return np.asarray(embedding, np.float32)
+
+
+def _denoise(run: Run, checkpoint: Checkpoint, references: References, probe: Probe) -> Iterator[Arrays]:
+    """Sampling with the model's own settings. Gives one image's inputs from each step."""
+    scheduler, generator = _scheduler(checkpoint), torch.Generator().manual_seed(0)
+    config, guidance = checkpoint.networks["unet"].config, checkpoint.sampling.guidance
+    guidance = GUIDANCE if guidance is None else guidance
+    count, width = len(probe.prompts) - 1, config.get("time_cond_proj_dim")
+    is_guided = guidance > 1 and not width
+    # Rows: each prompt, then the negative one for each image.
+    rows = [*range(count), *[count] * count * is_guided]
+    inputs = {name: array[rows] for name, array in references.conditioning(probe).items()}
+    if width:
+        inputs["timestep_cond"][:] = _guidance_embedding(guidance, width)
+    channels = config.get("out_channels", 4)
+    inputs["sample"] = noise(len(rows), config.get("in_channels", 4), probe.height, probe.width)
+    inputs["timestep"] = np.zeros(len(rows), np.float32)
+    latents = torch.from_numpy(noise(count, channels, probe.height, probe.width)) * scheduler.init_noise_sigma
+    for at, timestep in enumerate(scheduler.timesteps):
+        inputs["sample"][:, :channels] = np.tile(
+            scheduler.scale_model_input(latents, timestep), (1 + is_guided, 1, 1, 1)
+        )
+        inputs["timestep"][:] = float(timestep)
+        yield {name: array[[at % count]] for name, array in inputs.items()}
+        predicted = run(inputs)
+        if is_guided:
+            prompted, plain = predicted.chunk(2)
+            predicted = plain + guidance * (prompted - plain)
+        latents = step(scheduler, predicted, timestep, latents, generator)
+
+
+def _rounded(x: torch.Tensor, grid: tuple[float, int]) -> torch.Tensor:
+    return torch.fake_quantize_per_tensor_affine(x, *grid, 0, 255)
+
+
+def _quantized_output(layer: Any, x: torch.Tensor, grids: ActivationGrids | None) -> torch.Tensor:
+    """With no grids the layer runs as matrix products, which take their range at run time."""
+    weight = layer.weight.movedim(1, -1)
+    matrix = weight.flatten(1) if grids else weight.flatten(0, -2)
+    steps = int8_steps(matrix.numpy())
+    rounded = torch.from_numpy(in_steps(matrix.numpy(), steps) * steps[:, None])
+    kernel = rounded.reshape(weight.shape).movedim(-1, 1)
+    x = _rounded(x, grids.input if grids else grid_for(float(x.min()), float(x.max())))
+    if isinstance(layer, torch.nn.Linear):
+        return torch.nn.functional.linear(x, kernel, layer.bias)
+    convolved = torch.nn.functional.conv2d(x, kernel, layer.bias, layer.stride, layer.padding)
+    return _rounded(convolved, grids.output) if grids else convolved
+
+
+def _effects(
+    run: Run, layers: dict[Any, str], grids: dict[str, ActivationGrids], inputs: Arrays
+) -> dict[str, MeasuredLayer]:
+    """Every layer's squared relative effect on the output, from one backward pass.
+
+    For a random direction v, the square of v's product with a change of the output is on average that
+    change's squared norm; and a layer's rounding noise times its gradient is that product.
+    """
+    found: dict[str, MeasuredLayer] = {}
+
+    def watch(layer: Any, arguments: tuple[torch.Tensor], output: torch.Tensor) -> None:
+        name, linear = layers[layer], isinstance(layer, torch.nn.Linear)
+        # The graph has an upsampler's convolution as matrix products on a quarter of the pixels.
+        upsampler = ".upsamplers." in name
+        with torch.no_grad():
+            fixed = None if linear or upsampler or is_pointwise(layer) else grids[name]
+            difference = _quantized_output(layer, arguments[0], fixed) - output
+        work = output.numel() * layer.weight[0].numel() // (4 if upsampler else 1)
+
+        def weigh(gradient: torch.Tensor) -> None:
+            # Channels round independently, so squaring them one by one gives a steadier mean.
+            products = (gradient * difference).movedim(-1 if linear else 1, 0).flatten(1).sum(1)
+            found[name] = MeasuredLayer(grids=grids[name], effect=float(products.square().sum()), work=work)
+
+        output.requires_grad_().register_hook(weigh)  # type: ignore[no-untyped-call]
+
+    with ExitStack() as hooks, torch.enable_grad(), rereading_weights():
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(watch, prepend=True))
+        output = run(inputs)
+        output.backward(torch.from_numpy(noise(*output.shape, 1)[..., 0]) / output.detach().norm())  # type: ignore[no-untyped-call]
+    return found
+
+
+def calibrate(
+    checkpoint: Checkpoint, spec: GraphSpec, references: References, prompts: tuple[str, ...]
+) -> Calibration:
+    module = streamed_module(checkpoint.networks[NETWORK_OF[spec.component]])
+    layers = {
+        layer: name
+        for name, layer in module.named_modules()
+        if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d)
+    }
+    ranges: dict[str, Any] = {}
+
+    def run(inputs: Arrays) -> torch.Tensor:
+        outputs = call(spec.component, module, inputs)
+        return outputs.get("image_embeds", next(iter(outputs.values())))
+
+    def note_range(layer: Any, arguments: tuple[torch.Tensor], output: torch.Tensor) -> None:
+        ends = [[-float(x.min()), float(x.max())] for x in (arguments[0], output)]
+        ranges[layers[layer]] = np.maximum(ranges.get(layers[layer], 0), ends)
+
+    side = min(LARGEST_SIDE, references.native_side)
+    negative = checkpoint.sampling.negative_prompt or ""
+    probe = Probe(len(prompts) + 1, side, side, spec.prompt_length, prompts=(*prompts, negative))
+    with ExitStack() as hooks, torch.no_grad():
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(note_range))
+        if spec.component == "unet":
+            steps = list(_denoise(run, checkpoint, references, probe))
+            samples = [steps[0], steps[len(steps) // 2], steps[-1]]
+        else:
+            inputs = references.inputs(spec.component, probe)
+            run(inputs)
+            samples = [{name: array[:1] for name, array in inputs.items()}]
+    if not all(math.isfinite(ends.max()) for ends in ranges.values()):
+        raise BuildError(
+            f"{spec.component} gives values that are not finite in torch; its weights are damaged."
+        )
+
+    grids = {
+        name: ActivationGrids(
+            input=grid_for(-ends[0, 0], ends[0, 1], calibrated=True),
+            output=grid_for(-ends[1, 0], ends[1, 1], calibrated=True),
+        )
+        for name, ends in ranges.items()
+    }
+    measured = [_effects(run, layers, grids, sample) for sample in samples]
+    return Calibration(
+        layers={
+            name: layer.model_copy(update={"effect": max(each[name].effect for each in measured)})
+            for name, layer in measured[0].items()
+        }
+    )

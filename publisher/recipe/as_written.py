@@ -1,0 +1,220 @@
+"""A recipe as written. The docstrings are what an editor shows through the JSON Schema."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from publisher import schedulers
+from publisher.recipe import fields, spec
+from publisher.recipe.document import KeyPath
+from publisher.recipe.fields import Several, graphs_of
+from publisher.recipe.names import DEFAULT_ALIAS
+from publisher.recipe.validation import PlacedProblem, WrittenMapping
+from publisher.recipe.variants import MAX_VARIANTS, Matrix, WrittenVariant
+
+Prompt = Annotated[str, Field(max_length=2000)]
+
+
+class WrittenLocation(WrittenMapping):
+    repo: fields.Repo | None = None
+    """A Hub repository, such as stabilityai/sdxl-vae."""
+    revision: fields.Revision | None = None
+    """A commit, branch or tag of `repo`. A commit needs no request to plan. Default: main."""
+    file: fields.FileInRepo | None = None
+    """A file or folder inside `repo`."""
+    path: fields.ExistingPath | None = None
+    """A local file or folder, relative to the recipe."""
+    url: fields.Url | None = None
+    """An https link; needs `sha256`."""
+    sha256: fields.Sha256 | None = None
+    """The file's SHA-256, which is verified."""
+
+    def conflicts(self) -> Iterator[PlacedProblem]:
+        given = [kind for kind in ("repo", "path", "url") if getattr(self, kind)]
+        if len(given) != 1:
+            yield (
+                (),
+                "needs exactly one of repo, path and url"
+                + (f"; it has {', '.join(given)}." if given else "."),
+            )
+        for dependent in ("revision", "file"):
+            if given and getattr(self, dependent) and not self.repo:
+                yield (dependent,), f"goes with `repo`, not with `{given[0]}`."
+        if self.url and not self.sha256:
+            yield ("url",), "needs `sha256` beside it, since what a link serves can change."
+        if self.sha256 and self.repo and not self.file:
+            yield (
+                ("sha256",),
+                "is the hash of one file: name it in `file`, or pin the repository by `revision`.",
+            )
+
+
+class WrittenSource(WrittenLocation):
+    family: fields.FamilyName | None = None
+    """The architecture of a single file, where its tensors cannot tell."""
+    config: fields.ExistingFolder | None = None
+    """A diffusers folder with the configs and tokenizer for a single file."""
+    ema: bool = False
+    """Use a single file's EMA weights."""
+    prediction_type: fields.PredictionChoice | None = None
+    """What the UNet was trained to predict. It overrules a file's metadata."""
+    zero_terminal_snr: bool | None = None
+    """Whether the UNet was trained with zero terminal SNR. It overrules a file's metadata."""
+
+
+class WrittenLora(WrittenLocation):
+    scale: float = Field(1.0, allow_inf_nan=False, ge=-100, le=100)
+    """The LoRA's strength."""
+
+
+class WrittenEmbedding(WrittenLocation):
+    token: fields.Token | None = None
+    """The word that stands for it in a prompt. Default: the one in the file, or else the file's name."""
+
+
+class WrittenSampling(WrittenMapping):
+    """What `generate`, `load_pipeline`, the samples and the card's snippets use unless told otherwise."""
+
+    steps: int | None = Field(None, ge=1, le=500)
+    """Denoising steps."""
+    guidance: float | None = Field(None, allow_inf_nan=False, ge=0, le=100)
+    """The guidance scale. 0 and 1 turn guidance off."""
+    negative_prompt: Prompt | None = None
+    """What to keep out of the picture."""
+    size: fields.PictureSize | None = None
+    """The picture's WIDTHxHEIGHT, where the variant fixes none."""
+    spacing: fields.SpacingChoice | None = None
+    """Which timesteps the steps fall on. Models that take a few steps need `trailing`."""
+    sigmas: fields.SigmasChoice | None = None
+    """How the noise levels of the steps are spread."""
+
+
+class WrittenSample(WrittenMapping):
+    prompt: Prompt = ""
+    seed: int = Field(0, ge=0, lt=2**63)
+    steps: int | None = Field(None, ge=1, le=500)
+    """Default: the model's own, or else 20."""
+    size: fields.PictureSize | None = None
+    """Default: the model's own. A variant's fixed size wins."""
+    image: fields.ExistingFile | None = None
+    """What a VAE, a refiner or an inpainting model starts from. Default: a test pattern."""
+
+    def resolve(self) -> spec.Sample:
+        digest = None
+        if self.image:
+            with Path(self.image).open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+        return spec.Sample(**dict(self), image_sha256=digest)
+
+
+class WrittenCard(WrittenMapping):
+    text: str = ""
+    """Paragraphs for the top of the card, shown as plain text."""
+    template: fields.ExistingFile | None = None
+    """A Jinja template for the card's Markdown."""
+    tags: Several[fields.Word] = Field([], max_length=50)
+    """More tags for the Hub's search."""
+
+
+class WrittenRecipe(WrittenMapping):
+    """One model and its variants."""
+
+    name: fields.Name
+    """The model's name, and its repository's."""
+    license: fields.License
+    """The Hub's id for the licence of the weights."""
+    license_name: fields.LicenseName | None = None
+    """With `license: other`, a short name for that licence, such as fair-ai-public-1.0-sd."""
+    license_link: fields.Url | None = None
+    """With `license: other`, the page that has its text."""
+    source: WrittenSource
+    """A diffusers folder or repository, a single checkpoint file, or an ONNX pipeline."""
+    unet: WrittenLocation | None = None
+    """A UNet to use in place of the source's."""
+    vae: WrittenLocation | None = None
+    """A VAE to use in place of the source's."""
+    loras: Several[WrittenLora] = Field([], max_length=100)
+    """LoRAs to merge into the weights, in order."""
+    embeddings: Several[WrittenEmbedding] = Field([], max_length=1000)
+    """Textual inversions to build into the tokenizers and text encoders."""
+    clip_skip: int | None = Field(None, ge=1, le=12)
+    """1 is the text encoder's last layer and 2 the one before, as in AUTOMATIC1111."""
+    scheduler: fields.SchedulerChoice | None = None
+    """The scheduler that the artifact names. Default: the source's."""
+    sampling: WrittenSampling | None = None
+    components: Several[fields.ComponentChoice] | None = Field(None, min_length=1)
+    """Build only these; `vae` means both halves. Default: all that the source has."""
+    safety_checker: bool = True
+    """Include the source's safety checker."""
+    shard_size: fields.ByteCount | None = None
+    """Split a component's weights into files of at most this size. Default: 20GB."""
+    calibration_prompts: Several[Prompt] = Field([], max_length=1000)
+    """Prompts on which int8 variants are calibrated."""
+    samples: Several[WrittenSample] = Field([], max_length=16)
+    """Pictures for the card, each made by the variant and by torch."""
+    card: WrittenCard | None = None
+    variants: dict[fields.Tag, WrittenVariant] | None = Field(None, min_length=1, max_length=MAX_VARIANTS)
+    """Variants by the tag that people pull. Default, with no matrix: fp32-cpu."""
+    matrix: Several[Matrix] = Field([], max_length=50)
+
+    def _variants(self) -> Iterator[tuple[KeyPath, str, spec.Variant]]:
+        for tag, written in (self.variants or {}).items():
+            yield ("variants", tag), tag, written.resolve()
+        for index, matrix in enumerate(self.matrix):
+            for tag, variant in matrix.expand():
+                yield ("matrix", index), tag, variant
+        if not self.matrix and not self.variants:
+            yield (), "fp32-cpu", spec.Variant()
+
+    def conflicts(self) -> Iterator[PlacedProblem]:
+        if sum(matrix.count() for matrix in self.matrix) + len(self.variants or ()) > MAX_VARIANTS:
+            yield ("matrix",), f"makes more than {MAX_VARIANTS} variants."
+            return
+        # Tags become folders, and those of Windows and macOS ignore case.
+        seen: set[str] = set()
+        for place, tag, _ in self._variants():
+            if tag.lower() in seen:
+                yield place, f"the tag {tag} is taken by another variant."
+            seen.add(tag.lower())
+        if not seen:
+            yield ("matrix",), "excludes every combination."
+        for tag, written in (self.variants or {}).items():
+            yield from ((("variants", tag), text) for text in written.contradictions_of(tag))
+            if tag.lower() == DEFAULT_ALIAS:
+                yield ("variants", tag), "this name is kept for the alias. Name the variant for what it is."
+        for name in ("license_name", "license_link"):
+            if getattr(self, name) and self.license != "other":
+                yield (name,), "is for a licence that the Hub has no id for. Set `license: other`."
+        if not self.safety_checker and "safety_checker" in (self.components or ()):
+            yield ("safety_checker",), "is false, yet `components` lists it."
+        if self.scheduler:
+            yield from _unfit_sampling(self.scheduler, spec.Sampling(**dict(self.sampling or ())))
+
+    def resolve(self) -> spec.Recipe:
+        values = {
+            name: _plain(value)
+            for name, value in self
+            if value is not None and name not in ("variants", "matrix")
+        }
+        values["samples"] = [sample.resolve() for sample in self.samples]
+        if self.components:
+            values["components"] = sorted({graph for name in self.components for graph in graphs_of(name)})
+        return spec.Recipe(**values, variants={tag: variant for _, tag, variant in self._variants()})
+
+
+def _unfit_sampling(scheduler: str, sampling: spec.Sampling) -> Iterator[PlacedProblem]:
+    """What the scheduler can do for no model is known before any download."""
+    try:
+        start = {"_class_name": "DDIMScheduler"}
+        schedulers.changed(start, scheduler, spacing=sampling.spacing, sigmas=sampling.sigmas)
+    except schedulers.SchedulerError as error:
+        yield ("scheduler",), str(error)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return dict(value) if isinstance(value, WrittenMapping) else value

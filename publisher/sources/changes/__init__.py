@@ -1,0 +1,1 @@
+"""What a recipe changes in its source before it is built."""

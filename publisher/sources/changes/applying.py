@@ -1,0 +1,141 @@
+"""Applies a recipe's changes to its source: swaps, LoRAs, embeddings, clip skip and sampling."""
+
+from dataclasses import replace
+from typing import Any
+
+from publisher.artifact.manifest import Lineage
+from publisher.checkpoint import SAMPLING_FILE, SCHEDULER_FILE, Checkpoint, Network
+from publisher.errors import SourceError
+from publisher.recipe.spec import Recipe
+from publisher.sources.changes import embeddings, sampling, swaps, text_layers
+from publisher.sources.changes.draft import Draft
+from publisher.sources.changes.lora import with_loras
+from publisher.sources.formats.blueprint import Blueprint, architecture_of
+from publisher.sources.formats.config_files import encode
+from publisher.sources.formats.embedding_file import read_embeddings
+from publisher.sources.formats.lora_file import LoraFile, read_lora
+from publisher.sources.formats.scheduler_config import with_pipeline_repairs
+from publisher.sources.locations import model_files
+from publisher.sources.locations.pinning import locate
+
+# A distilling LoRA at less than this scale is there for its look, and the model still takes its usual steps.
+_LEAST_DISTILLING_SCALE = 0.5
+
+
+def _swap_networks(recipe: Recipe, lineage: Lineage, draft: Draft) -> None:
+    blueprint, networks, wanted = draft.blueprint, draft.networks, model_files.networks_wanted(recipe)
+    if recipe.unet and lineage.unet:
+        place = locate(recipe.unet, lineage.unet, ["unet"])
+        unet, draft.said = swaps.swapped_unet(place, blueprint, draft.said)
+        networks |= {"unet": unet} if "unet" in wanted else {}
+    if latents := draft.said.latents:
+        if "XL" not in blueprint.index["_class_name"]:
+            raise SourceError(
+                f"The UNet needs normalized latents ({latents.evidence}), which only SDXL supports."
+            )
+        blueprint.configs["vae"] = blueprint.configs.get("vae", {}) | latents.value
+        if "vae" in networks:
+            networks["vae"] = replace(networks["vae"], config=blueprint.configs["vae"])
+    if recipe.vae and lineage.vae and "vae" in wanted:
+        networks["vae"] = swaps.swapped_vae(locate(recipe.vae, lineage.vae, ["vae"]), blueprint)
+        blueprint.index["vae"] = ["diffusers", "AutoencoderKL"]
+
+
+def _heed_lora(recipe: Recipe, draft: Draft, lora: LoraFile, scale: float) -> None:
+    """A LoRA may distil the model, or have been trained on one that predicts something else."""
+    preset, theirs = lora.description.preset, lora.description.prediction
+    if preset and scale >= _LEAST_DISTILLING_SCALE:
+        draft.said = replace(
+            draft.said, preset=replace(preset, evidence=f"a LoRA makes it one ({preset.evidence})")
+        )
+    ours = sampling.prediction_type(recipe.source, draft.said.prediction)
+    ours = ours or draft.blueprint.scheduler.get("prediction_type", "epsilon")
+    # Trainers write epsilon unless told otherwise.
+    if theirs and theirs.value not in (ours, "epsilon") and not recipe.source.prediction_type:
+        raise SourceError(
+            f"{lora.place} was trained with {theirs.value} ({theirs.evidence}), and the source is {ours}. "
+            "Under `source`, set `prediction_type` to what the merged model predicts."
+        )
+    has_zero_snr = (
+        draft.said.zero_snr.value
+        if draft.said.zero_snr
+        else draft.blueprint.scheduler.get("rescale_betas_zero_snr")
+    )
+    if (wanted := lora.description.zero_snr) and not has_zero_snr and recipe.source.zero_terminal_snr is None:
+        if ours != "epsilon":
+            raise SourceError(
+                f"{lora.place} was trained with zero terminal SNR ({wanted.evidence}), and the source was "
+                "not. Under `source`, set `zero_terminal_snr` to what the merged model needs."
+            )
+        draft.blueprint.notes.append(
+            "A LoRA was trained with zero terminal SNR, which an epsilon model cannot be sampled with."
+        )
+
+
+def _without_unread_damage(
+    networks: dict[str, Network], family: str, blueprint: Blueprint
+) -> dict[str, Network]:
+    encoder = networks.get("text_encoder") if family == "sdxl-base" else None
+    if not (blanked := encoder and text_layers.blank_damaged_last_layer(encoder)):
+        return networks
+    note = "The last layer of text_encoder is damaged or missing. SDXL never reads it, so it is zero here."
+    blueprint.notes += [] if note in blueprint.notes else [note]
+    return networks | {"text_encoder": blanked}
+
+
+def with_changes(recipe: Recipe, lineage: Lineage, draft: Draft) -> Checkpoint:
+    blueprint = draft.blueprint
+    _swap_networks(recipe, lineage, draft)
+    networks, family = draft.networks, draft.checked_family()
+    loras = [
+        (read_lora(locate(lora, applied.origin)), lora.scale)
+        for lora, applied in zip(recipe.loras, lineage.loras, strict=True)
+    ]
+    for lora, scale in loras:
+        _heed_lora(recipe, draft, lora, scale)
+    # The source may lack a layer that a LoRA changes, and a LoRA may damage one.
+    networks = _without_unread_damage(networks, family, blueprint)
+    if loras:
+        networks = _without_unread_damage(with_loras(networks, loras, blueprint.configs), family, blueprint)
+    inversions = [
+        embeddings.under_a_free_token(each, blueprint) for lora, _ in loras for each in lora.embeddings
+    ]
+    for embedding, applied in zip(recipe.embeddings, lineage.embeddings, strict=True):
+        inversions += read_embeddings(locate(embedding, applied.origin), embedding.token)
+    added_tokens: dict[str, list[str]] = {}
+    if inversions:
+        networks, added_tokens = embeddings.with_embeddings(networks, inversions, blueprint)
+    clip_skip, stated = recipe.clip_skip, draft.said.clip_skip
+    # Trainers record the setting for SD2 and SDXL too, and ignore it there.
+    if not clip_skip and stated and stated.value > 1 and architecture_of(family) == "sd1":
+        clip_skip = stated.value
+        blueprint.notes.append(
+            f"Clip skip {clip_skip} is built in, so do not set it again: {stated.evidence}."
+        )
+    if clip_skip:
+        networks = text_layers.with_clip_skip(networks, clip_skip, family)
+    draft.networks = networks
+    return Checkpoint(**checkpoint_fields(recipe, draft), added_tokens=added_tokens)
+
+
+def checkpoint_fields(recipe: Recipe, draft: Draft) -> dict[str, Any]:
+    """The fields of the checkpoint, once its scheduler and sampling settings are decided."""
+    blueprint, as_read = draft.blueprint, dict(draft.blueprint.scheduler)
+    settings = sampling.decide(recipe, blueprint, draft.said)
+    if blueprint.scheduler != as_read:
+        blueprint.originals.pop(SCHEDULER_FILE, None)
+    blueprint.scheduler = with_pipeline_repairs(blueprint.scheduler, blueprint.index["_class_name"])
+    blueprint.index["scheduler"] = ["diffusers", blueprint.scheduler["_class_name"]]
+    files = blueprint.all_files()
+    if call_settings := settings.model_dump(exclude_none=True, exclude={"spacing", "sigmas"}):
+        files[SAMPLING_FILE] = encode(call_settings)
+    return {
+        "networks": draft.networks,
+        "index": blueprint.index,
+        "files": files,
+        "family": draft.checked_family(),
+        "sampling": settings,
+        "originals": blueprint.originals,
+        "tokens": embeddings.tokens_in(blueprint),
+        "notes": tuple(blueprint.notes),
+    }

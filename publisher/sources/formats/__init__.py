@@ -1,0 +1,1 @@
+"""How a source's files are read: diffusers folders, single files, ONNX exports, LoRAs."""

@@ -1,0 +1,59 @@
+"""Reading and writing one JSON config, cleared of local paths."""
+
+import json
+import re
+from typing import Any
+
+from publisher.sources.formats.config_fields import NETWORK_FIELDS, require_valid
+from publisher.sources.locations.places import Place
+
+Config = dict[str, Any]
+
+_LOCAL_KEY = re.compile(r"_commit_hash|is_local|local_files_only|(hf_|use_auth_)?token|.*_(path|file|dir)")
+_LOCAL_VALUE = re.compile(r"(/|\\\\|~/|\.\.?[/\\]|[A-Za-z]:[/\\])[^/\\]+[/\\]")
+# transformers saves how a model was last called, which would change what it returns here.
+_CALL_OPTIONS = ("return_dict", "output_attentions", "torchscript")
+_VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+(\.dev[0-9]+)?")
+
+
+def without_local_traces(value: Any) -> Any:
+    if isinstance(value, dict):
+        kept = ((key, item) for key, item in value.items() if not _LOCAL_KEY.fullmatch(key))
+        return {key: without_local_traces(item) for key, item in kept if not _is_path(item)}
+    if isinstance(value, list):
+        return [without_local_traces(item) for item in value if not _is_path(item)]
+    return value
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, str) and bool(_LOCAL_VALUE.match(value))
+
+
+def encode(document: Config) -> bytes:
+    return json.dumps(document, indent=2).encode() + b"\n"
+
+
+def read_config(file: Place) -> Config:
+    """Without the fields that `_use_default_values` lists, which diffusers ignores too."""
+    config: Config = without_local_traces(file.read_json())
+    ignored = config.pop("_use_default_values", None)
+    return {
+        key: value for key, value in config.items() if not isinstance(ignored, list) or key not in ignored
+    }
+
+
+def read_network_config(file: Place, network: str) -> Config:
+    config = read_config(file)
+    # The config of a whole CLIP, from which transformers takes the text encoder's.
+    if network.startswith("text_encoder") and isinstance(config.get("text_config"), dict):
+        config = config["text_config"]
+    config = {key: value for key, value in config.items() if key not in _CALL_OPTIONS}
+    if not _VERSION.fullmatch(str(config.get("_diffusers_version"))):
+        config.pop("_diffusers_version", None)
+    require_valid(NETWORK_FIELDS[network], config, str(file))
+    return config
+
+
+def read_text(file: Place) -> bytes:
+    """The same bytes whether or not git or an editor on Windows has been at the file."""
+    return file.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")

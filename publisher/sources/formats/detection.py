@@ -1,0 +1,142 @@
+"""What a single file is: its family and its configs. Nothing here guesses."""
+
+from publisher.errors import SourceError
+from publisher.families.known import FAMILIES, FAMILY_BY_SHA256
+from publisher.recipe.spec import Source
+from publisher.sources.changes.sampling import prediction_type
+from publisher.sources.formats.blueprint import (
+    FEATURE_EXTRACTOR_FILE,
+    Blueprint,
+    architecture_of,
+    read_blueprint,
+)
+from publisher.sources.formats.config_files import Config
+from publisher.sources.formats.description import describe_file
+from publisher.sources.formats.diffusers_folder import read_vae_config
+from publisher.sources.formats.pipeline_index import ABSENT
+from publisher.sources.formats.single_file import SingleFile
+from publisher.sources.locations import model_files
+from publisher.sources.locations.pinning import family_place
+from publisher.sources.locations.places import Place
+
+_CONTEXT = ".attn2.to_k.weight"
+_INPUT = (".input_blocks.0.0.weight", ".conv_in.weight")
+_FAMILY_BY_CONTEXT_WIDTH = {768: "sd15", 1024: "sd21", 2048: "sdxl-base", 1280: "sdxl-refiner"}
+_INPAINTING_CHANNELS = 9
+
+
+class UndecidedFamilyError(SourceError):
+    """Only the recipe's author can say which family a file belongs to. `choices` describes each."""
+
+    def __init__(self, doubt: str, choices: dict[str, str]) -> None:
+        super().__init__(doubt, choices)
+        self._doubt, self._choices = doubt, choices
+
+    def __str__(self) -> str:
+        return self.asking("Under `source`, set", "`family: {}`")
+
+    def asking(self, instruction: str, spelling: str) -> str:
+        choices = (f"{spelling.format(family)} ({meaning})" for family, meaning in self._choices.items())
+        return f"{self._doubt} {instruction} {' or '.join(choices)}."
+
+
+def detect_family(file: SingleFile, source: Source) -> str:
+    official = FAMILY_BY_SHA256.get(file.place.sha256())
+    if official and source.family and source.family != official:
+        raise SourceError(
+            f"{file.place} is the official {official} file, not {source.family}. Correct `family`."
+        )
+    if official:
+        return official
+    width = file.unet_width(_CONTEXT)
+    found = _FAMILY_BY_CONTEXT_WIDTH.get(width or 0)
+    inpaints = file.unet_width(*_INPUT) == _INPAINTING_CHANNELS
+    if found == "sd15" and inpaints:
+        found = "sd15-inpaint"
+    if source.family:
+        is_other = found and architecture_of(found) != architecture_of(source.family)
+        if found and (is_other or (source.family == "sd15-inpaint" and not inpaints)):
+            title = "Stable Diffusion 2" if found == "sd21" else FAMILIES[found].title
+            raise SourceError(
+                f"{file.place} has the tensors of {title}, not {source.family}. Correct `family`."
+            )
+        return source.family
+    if not found:
+        raise SourceError(
+            f"The UNet of {file.place} takes text features of width {width}, as no known family does. "
+            "Name a diffusers folder that describes it in `config`."
+        )
+    if found != "sd21":
+        return found
+    prediction = prediction_type(source, describe_file(file).prediction)
+    if prediction is None:
+        raise UndecidedFamilyError(
+            f"{file.place} is Stable Diffusion 2, and its tensors cannot tell which.",
+            {"sd21": "768 pixels, v-prediction", "sd21-base": "512 pixels, epsilon"},
+        )
+    return "sd21" if prediction == "v_prediction" else "sd21-base"
+
+
+def blueprint_for(
+    file: SingleFile, source: Source, config_folder: Place | None
+) -> tuple[Blueprint, str | None]:
+    """The configs that fit the file, and its family where that chose them."""
+    family = None if config_folder else detect_family(file, source)
+    folder = config_folder or family_place(family or "")
+    blueprint = read_blueprint(folder, safety_checker=False)
+    # A single file holds no safety checker.
+    if "safety_checker" in blueprint.index:
+        blueprint.index |= {"safety_checker": ABSENT, "feature_extractor": ABSENT}
+        blueprint.index["requires_safety_checker"] = False
+        blueprint.files.pop(FEATURE_EXTRACTOR_FILE, None)
+    fit_unet(file, blueprint, str(folder))
+    return blueprint, family
+
+
+def fit_channels(blueprint: Blueprint, channels: int, unet: str) -> None:
+    """Make the pipeline an inpainting one, or no longer one, for a UNet that takes these channels."""
+    expected = blueprint.configs["unet"].get("in_channels", 4)
+    if channels == expected:
+        return
+    if channels not in (4, _INPAINTING_CHANNELS):
+        raise SourceError(
+            f"The UNet of {unet} takes {channels} channels, where {expected} are expected. Depth, "
+            "upscaling and editing models are not supported."
+        )
+    blueprint.configs["unet"]["in_channels"] = channels
+    size = "XL" if "XL" in blueprint.index["_class_name"] else ""
+    task = "Inpaint" if channels == _INPAINTING_CHANNELS else ""
+    blueprint.index["_class_name"] = f"StableDiffusion{size}{task}Pipeline"
+
+
+def fit_unet(file: SingleFile, blueprint: Blueprint, folder: str) -> None:
+    """Give the blueprint's UNet the inputs that the file's has. `folder` says where the blueprint is from."""
+    config = blueprint.configs["unet"]
+    advice = "Name a diffusers folder that describes this model in `config`."
+    width, expected = file.unet_width(_CONTEXT), config.get("cross_attention_dim")
+    if width and isinstance(expected, int) and width != expected:
+        raise SourceError(
+            f"The UNet of {file.place} takes text features of width {width}, and that of {folder} "
+            f"takes {expected}. {advice}"
+        )
+    if file.is_xl and not config.get("addition_embed_type"):
+        raise SourceError(
+            f"{file.place} is conditioned on more than text, as unCLIP is, which is not supported."
+        )
+    if channels := file.unet_width(*_INPUT):
+        fit_channels(blueprint, channels, str(file.place))
+    guidance = file.unet_width(".cond_proj.weight")
+    if guidance or config.get("time_cond_proj_dim"):
+        config["time_cond_proj_dim"] = guidance
+
+
+def lone_vae_config(file: SingleFile, source: Source, config_folder: Place | None) -> Config:
+    """SD's and SDXL's VAEs have the same tensors and scale their latents differently."""
+    if config_folder or source.family:
+        return read_vae_config(config_folder or family_place(source.family or ""))
+    if source.repo and (file.place.parent / model_files.CONFIG).is_file():
+        return read_vae_config(file.place.parent)
+    raise UndecidedFamilyError(
+        f"{file.place} is a VAE, and its tensors cannot tell for which models.",
+        {"sd15": "Stable Diffusion 1 and 2", "sdxl-base": "SDXL"},
+    )

@@ -1,0 +1,80 @@
+"""A pipeline's scheduler config: read, repaired where the meaning is plain, and otherwise refused."""
+
+from contextlib import suppress
+
+from publisher import schedulers
+from publisher.errors import SourceError
+from publisher.recipe import vocabulary
+from publisher.recipe.spec import PREDICTION_TYPES
+from publisher.sources.formats.config_fields import SchedulerFields, require_valid
+from publisher.sources.formats.config_files import Config, read_config
+from publisher.sources.locations.places import Place
+
+_WORDS = {
+    "prediction_type": (PREDICTION_TYPES, vocabulary.PREDICTION_SPELLINGS),
+    "beta_schedule": (schedulers.BETA_SCHEDULES, {}),
+    "timestep_spacing": (schedulers.SPACINGS, {}),
+}
+# Solvers that one class alone has. Saving a pipeline after a change of scheduler leaves them in its config.
+_FOREIGN_SOLVERS = {
+    value for kind in schedulers.CLASSES.values() for values in kind.solvers.values() for value in values
+}
+# diffusers still runs these with `final_sigmas_type: sigma_min`.
+_RETIRED_SOLVERS = ("dpmsolver", "sde-dpmsolver")
+
+
+def read_scheduler(file: Place, indexed_class: str | None) -> tuple[Config, list[str]]:
+    """The config, and a sentence for each repair. diffusers goes by the class in model_index.json."""
+    stored = read_config(file)
+    stored["_class_name"] = indexed_class or stored.get("_class_name")
+    if not isinstance(stored["_class_name"], str):
+        raise SourceError(f"{file} has a wrong _class_name: it must name a scheduler class.")
+    config = stored | {"_class_name": stored["_class_name"].removeprefix("Flax").replace("Parallel", "")}
+    for field, (choices, spellings) in _WORDS.items():
+        with suppress(ValueError, KeyError):
+            config[field] = vocabulary.choose(config[field], choices, spellings)
+    if config.get("prediction_type", "") is None:
+        config["prediction_type"] = "epsilon"
+    for field in ("steps_offset", "num_train_timesteps"):
+        if isinstance(number := config.get(field), float) and number.is_integer():
+            config[field] = int(number)
+    require_valid(SchedulerFields, config, str(file))
+    if config["_class_name"] == "DPMSolverSDEScheduler":
+        # It needs a further package, and draws its noise from no seed that a caller gives.
+        defaults = schedulers.CLASSES["KDPM2DiscreteScheduler"].betas or {}
+        config = {**defaults, **config, "_class_name": "DPMSolverSinglestepScheduler"}
+        config = schedulers.changed(config, "dpm++-sde")
+    config |= _own_solvers(config, file)
+    repairs = [
+        f"The scheduler's {field.lstrip('_')} is {config[field]}, where the source has {value}."
+        for field, value in stored.items()
+        if repr(config[field]) != repr(value)
+    ]
+    return config, repairs
+
+
+def _own_solvers(config: Config, file: Place) -> Config:
+    """The class's default solver in place of another class's."""
+    kind, solvers = schedulers.CLASSES.get(config["_class_name"]), {}
+    for field, valid in kind.solvers.items() if kind else ():
+        value = config.get(field, valid[0])
+        if value in valid or (value in _RETIRED_SOLVERS and config.get("final_sigmas_type") == "sigma_min"):
+            continue
+        if value not in (*_FOREIGN_SOLVERS, *_RETIRED_SOLVERS):
+            raise SourceError(
+                f"{file} has a wrong {field}: it must be {' or '.join(valid)}, not {value!r:.60}."
+            )
+        solvers[field] = valid[0]
+    return solvers
+
+
+def with_pipeline_repairs(config: Config, pipeline_class: str) -> Config:
+    """What diffusers' pipelines for SD1 and SD2 change in an old scheduler as they load it."""
+    if "XL" in pipeline_class or schedulers.is_edm(config):
+        return config
+    repairs: Config = {"steps_offset": 1}
+    if "Inpaint" in pipeline_class:
+        repairs |= {"skip_prk_steps": True} if config["_class_name"] == "PNDMScheduler" else {}
+    elif config.get("clip_sample", config["_class_name"] in ("DDIMScheduler", "DDPMScheduler")):
+        repairs["clip_sample"] = False
+    return config | repairs

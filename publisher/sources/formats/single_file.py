@@ -1,0 +1,163 @@
+"""A checkpoint in one file as trainers and merge tools leave it: a whole pipeline, a UNet or a VAE."""
+
+import re
+from collections.abc import Collection
+
+from publisher.cache import key_of
+from publisher.checkpoint import Network
+from publisher.errors import SourceError
+from publisher.sources.formats import naming
+from publisher.sources.formats.blueprint import Blueprint
+from publisher.sources.formats.config_files import Config
+from publisher.sources.formats.pipeline_index import ABSENT, class_in
+from publisher.sources.formats.tensors import Tensors, under
+from publisher.sources.formats.weights_file import read_weights
+from publisher.sources.locations.places import Place
+
+# Left by torch.compile, by DataParallel and by flattening a .ckpt.
+_WRAPPING = re.compile(r"^(state_dict\.|module\.)+|_orig_mod\.")
+_QUANTIZATION = re.compile(r"scaled_fp8|\.(scale_weight|weight_scale|absmax|quant_state|comfy_quant)\b")
+# These say how a model is sampled, or are tables that training derived from that.
+_MARKERS = re.compile(
+    r"v_pred|ztsnr|edm_(mean|std|vpred\..*)|betas|logvar|(sqrt|log|posterior)_\w+|alphas_\w+|denoiser\.sigmas"
+)
+_NETWORK_PREFIXES = (
+    *("model.diffusion_model.", "diffusion_model.", "unet.", "model_ema."),
+    *("first_stage_model.", "vae.", "cond_stage_model.", "conditioner."),
+)
+_UNET_ENDS = ("output_blocks.", "up_blocks.")
+_LORA = re.compile(r"lora_(up|down|[AB])\b|lora\.(up|down)\.|hada_w1|lokr_w1")
+_OTHER_KINDS = {
+    _LORA.pattern: "a LoRA. List it under `loras` in the recipe",
+    r"input_hint_block|controlnet_cond_embedding": "a ControlNet, which is not supported",
+    r"^(emb_params$|clip_[lg]$|string_to_param\.)": "a textual inversion. List it under `embeddings`",
+    r"(double|joint)_blocks\.": "a Flux or Stable Diffusion 3 model, which is not supported",
+}
+
+
+class SingleFile:
+    def __init__(self, place: Place) -> None:
+        contents = read_weights(place)
+        self.place, self.metadata = place, contents.metadata
+        self.tensors = {_WRAPPING.sub("", name): tensor for name, tensor in contents.tensors.items()}
+        self.unet = under(self.tensors, "model.diffusion_model.", "diffusion_model.")
+        bare = {name: tensor for name, tensor in self.tensors.items() if not _MARKERS.fullmatch(name)}
+        self.unet = self.unet or under(self.tensors, "unet.") or bare
+        # A LoRA's names can start as a UNet's do, but end otherwise.
+        if not any(
+            name.startswith(_UNET_ENDS) and not _LORA.search(name) and name.endswith(".weight")
+            for name in self.unet
+        ):
+            self.unet = {}
+        self.vae = under(self.tensors, "first_stage_model.", "vae.") or bare
+        if not any(name.startswith(("encoder.conv_in.", "decoder.conv_in.")) for name in self.vae):
+            self.vae = {}
+        self._refuse_other_kinds()
+
+    def _refuse_other_kinds(self) -> None:
+        if any(map(_QUANTIZATION.search, self.tensors)):
+            raise SourceError(f"{self.place} is quantized. Use the fp32, fp16 or bf16 file.")
+        if self.unet:
+            return
+        for pattern, kind in _OTHER_KINDS.items():
+            if any(map(re.compile(pattern).search, self.tensors)):
+                raise SourceError(f"{self.place} is {kind}.")
+        if not self.vae or under(self.tensors, "model.", "cond_stage_model.", "conditioner."):
+            examples = f" Its tensors have names such as {min(self.tensors)[:100]}." if self.tensors else ""
+            raise SourceError(f"{self.place} has no Stable Diffusion 1, 2 or XL UNet.{examples}")
+
+    def unused(self) -> list[str]:
+        """What lies beside the networks of a whole checkpoint, such as a ControlNet."""
+        return [
+            name
+            for name, tensor in self.tensors.items()
+            if tensor.shape
+            and not name.startswith(_NETWORK_PREFIXES)
+            and not _MARKERS.fullmatch(name)
+            and name not in self.unet
+        ]
+
+    def unet_width(self, *suffixes: str) -> int | None:
+        """The input width of the first UNet weight whose name ends so."""
+        shapes = (tensor.shape for name, tensor in self.unet.items() if f".{name}".endswith(suffixes))
+        return next((shape[1] for shape in shapes if len(shape) > 1), None)
+
+    @property
+    def is_xl(self) -> bool:
+        """Whether its UNet is conditioned on more than the prompt's tokens and the timestep."""
+        return bool(self.unet_width(".label_emb.0.0.weight", ".add_embedding.linear_1.weight"))
+
+    @property
+    def has_text_encoder(self) -> bool:
+        return bool(under(self.tensors, "cond_stage_model.", "conditioner.embedders."))
+
+    def unet_network(self, config: Config, *, ema: bool) -> Network:
+        tensors = naming.unet_tensors(self._ema_unet() if ema else self.unet, config)
+        return Network("UNet2DConditionModel", config, tensors, key_of(self.place.fingerprint(), "unet", ema))
+
+    def vae_network(self, config: Config) -> Network:
+        if not self.vae:
+            raise SourceError(
+                f"{self.place} has no VAE. Name one in the recipe, such as `vae: {{repo: "
+                "stabilityai/sd-vae-ft-mse}`, or stabilityai/sdxl-vae for SDXL."
+            )
+        tensors = naming.vae_tensors(self.vae, config)
+        return Network("AutoencoderKL", config, tensors, key_of(self.place.fingerprint(), "vae"))
+
+    def networks(self, blueprint: Blueprint, wanted: Collection[str], *, ema: bool) -> dict[str, Network]:
+        """Also clears from the index the text encoders that the file lacks."""
+        networks = {}
+        encoders = [name for name in blueprint.configs if name.startswith("text_encoder")]
+        for position, name in enumerate(encoders):
+            config, class_name = blueprint.configs[name], class_in(blueprint.index, name) or ""
+            tensors = self._text_encoder(position, config, class_name)
+            if not tensors and name in wanted:
+                raise SourceError(
+                    f"{self.place} has no {name}. Use the complete checkpoint. A lone UNet goes under "
+                    "`unet`, with its base model as `source`; `publisher init` writes that recipe."
+                )
+            if not tensors:
+                blueprint.index[name] = ABSENT
+            elif name in wanted:
+                networks[name] = Network(class_name, config, tensors, key_of(self.place.fingerprint(), name))
+        if "unet" in wanted:
+            networks["unet"] = self.unet_network(blueprint.configs["unet"], ema=ema)
+        if "vae" in wanted and "vae" in blueprint.configs:
+            networks["vae"] = self.vae_network(blueprint.configs["vae"])
+        return networks
+
+    def _text_encoder(self, position: int, config: Config, class_name: str) -> Tensors:
+        prefixes = ["cond_stage_model."] if position == 0 else []
+        stored = under(self.tensors, *prefixes, f"conditioner.embedders.{position}.")
+        # A merge of two families carries both kinds of encoder, and the config says which is meant.
+        width = config.get("hidden_size")
+        candidates = [
+            naming.clip_tensors(under(stored, "transformer.")),
+            naming.open_clip_tensors(under(stored, "model.")),
+        ]
+        tensors = max(candidates, key=lambda found: (_clip_width(found) == width, len(found)))
+        if tensors is candidates[1] and not class_name.endswith("Projection"):
+            # SD2's files hold a last layer that the model never uses.
+            layers = config.get("num_hidden_layers", 12)
+            tensors = naming.without_layers(tensors, range(layers, layers + 1))
+        return naming.for_clip_class(tensors, class_name)
+
+    def _ema_unet(self) -> Tensors:
+        """The EMA copy of a tensor has its name with the dots left out."""
+        averaged = under(self.tensors, "model_ema.diffusion_model")
+        if not averaged:
+            raise SourceError(
+                f"{self.place} has no separate EMA weights. Remove `ema: true`: a pruned or EMA-only file "
+                "has one set of weights, which is used by default."
+            )
+        if missing := [name for name in self.unet if name.replace(".", "") not in averaged]:
+            raise SourceError(
+                f"The EMA weights of {self.place} are incomplete: {len(missing)} tensors lack one, such as "
+                f"{missing[0]}. Remove `ema: true` to use the main weights."
+            )
+        return {name: averaged[name.replace(".", "")] for name in self.unet}
+
+
+def _clip_width(tensors: Tensors) -> int | None:
+    norm = tensors.get("text_model.final_layer_norm.weight")
+    return norm.shape[0] if norm and norm.shape else None

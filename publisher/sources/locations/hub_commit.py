@@ -1,0 +1,176 @@
+"""A Hub repository at one commit. Files go to the Hub client's own cache, which other tools share."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import httpx2
+from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.utils.tqdm import tqdm
+
+from publisher import events, network
+from publisher.artifact.disk import require_space
+from publisher.cache import cache_area, key_of
+from publisher.errors import SourceError
+from publisher.families.known import FAMILIES
+from publisher.sources.locations.hashes import hash_of
+from publisher.sources.locations.link_download import retrying
+from publisher.sources.locations.places import Listing
+
+# Repositories that their owners have taken down, and the family that names a copy.
+_VANISHED = {
+    "runwayml/stable-diffusion-v1-5": "sd15",
+    "runwayml/stable-diffusion-inpainting": "sd15-inpaint",
+    "stabilityai/stable-diffusion-2-1": "sd21",
+    "stabilityai/stable-diffusion-2-1-base": "sd21-base",
+}
+_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+
+
+@contextmanager
+def _explained(repo: str, revision: str) -> Iterator[None]:
+    network.limit_hub_session()
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise SourceError(
+            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then {_LOG_IN}."
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.DisabledRepoError):
+        if family := _VANISHED.get(repo.lower()):
+            copy = FAMILIES[family]
+            raise SourceError(
+                f"{repo} is gone from the Hub. Use the copy at {copy.repo}, revision {copy.revision}."
+            ) from None
+        raise SourceError(
+            f"The Hub has no repository {repo} that you can read. Check the name. If it is private, "
+            f"{_LOG_IN}. If it has been removed, name a mirror or a local copy."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise SourceError(
+            f"{repo} has no revision {revision}. Correct `revision`, or leave it out."
+        ) from None
+    except errors.OfflineModeIsEnabled:
+        raise SourceError(f"{repo} at {revision} needs the Hub, and HF_HUB_OFFLINE is set.") from None
+    except (httpx2.HTTPError, OSError, ValueError, RuntimeError, errors.XetDownloadError) as error:
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+        if isinstance(cause, errors.HfHubHTTPError):
+            # Its text can hold a signed link.
+            status, reason = cause.response.status_code, network.reason_of(cause.response)
+            lacks_access = status in (401, 403) and not network.is_limit(cause.response)
+            advice = f"To get access, {_LOG_IN}." if lacks_access else "Try again later."
+            raise SourceError(f"The Hub answered {status} for {repo}: {reason}. {advice}") from None
+        if isinstance(cause, httpx2.LocalProtocolError | UnicodeEncodeError):
+            raise SourceError("The Hub token holds characters that no token has. Check HF_TOKEN.") from None
+        raise SourceError(network.redacted(f"Cannot download from {repo}: {cause or error}")) from None
+
+
+def commit_of(repo: str, revision: str | None) -> str:
+    """Always asks, because the client's own look-ups fall back to stale local data."""
+    with _explained(repo, revision or "main"):
+        commit = retrying(HfApi().model_info, repo, revision=revision, timeout=network.timeout()).sha
+    if not commit:
+        raise SourceError(f"The Hub names no commit for {repo}. Pin one in `revision`.")
+    return commit
+
+
+def license_of(repo: str, commit: str) -> str | None:
+    with _explained(repo, commit):
+        card = retrying(HfApi().model_info, repo, revision=commit, timeout=network.timeout()).card_data
+    return card.license if card and isinstance(card.license, str) else None
+
+
+def _is_masked(files: dict[str, Any]) -> bool:
+    """Anyone may list a gated repository, and gets asterisks for its hashes until its terms are accepted."""
+    return any(sha256 and not re.fullmatch("[0-9a-f]{64}", sha256) for _, sha256 in files.values())
+
+
+def _list_files(repo: str, commit: str) -> dict[str, Any]:
+    """Each file's size, and its SHA-256 where the Hub has one. A commit never changes, so this is cached."""
+    memo = cache_area("listings") / key_of(repo, commit)
+    with suppress(OSError, ValueError, TypeError):
+        seal, files = json.loads(memo.read_bytes())
+        if seal == key_of(files) and not _is_masked(files):
+            return dict(files)
+    with _explained(repo, commit):
+        entries = retrying(lambda: list(HfApi().list_repo_tree(repo, recursive=True, revision=commit)))
+    files = {e.path: [e.size, e.lfs.sha256 if e.lfs else None] for e in entries if isinstance(e, RepoFile)}
+    if _is_masked(files):
+        events.notice(f"{repo} is gated, and its terms have not been accepted with this token.")
+        return {path: [size, None] for path, (size, _) in files.items()}
+    memo.write_text(json.dumps([key_of(files), files]), encoding="ascii")
+    return files
+
+
+def _reporting_to(advance: Callable[[int], None]) -> type[tqdm]:
+    class Bar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
+
+        def update(self, n: float | None = 1) -> None:
+            advance(int(n or 0))
+
+        def update_transfer(self, n: int) -> None:
+            """Having this and the next keeps Xet from opening a second bar, which would count twice."""
+
+        def set_transfer_postfix_str(self, *arguments: Any, **options: Any) -> None:
+            pass
+
+    return Bar
+
+
+class HubCommit(Listing):
+    def __init__(self, repo: str, commit: str) -> None:
+        self._repo, self._commit = repo, commit
+        self._files = _list_files(repo, commit)
+        super().__init__(self._files)
+
+    def label(self, path: PurePosixPath) -> str:
+        return str(self._repo / path)
+
+    def fingerprint(self, path: PurePosixPath) -> str:
+        return self._files[str(path)][1] or key_of(self._repo, self._commit, str(path))
+
+    def size(self, path: PurePosixPath) -> int:
+        return int(self._files[str(path)][0])
+
+    def is_at_hand(self, path: PurePosixPath) -> bool:
+        return isinstance(try_to_load_from_cache(self._repo, str(path), revision=self._commit), str)
+
+    def sha256(self, path: PurePosixPath) -> str:
+        """`fetch` holds the file to the Hub's hash, so a wrong one is known before any download."""
+        return self._files[str(path)][1] or super().sha256(path)
+
+    def fetch(self, path: PurePosixPath) -> Path:
+        """The client checks only the size of a download, and nothing of a cached file."""
+        cached = try_to_load_from_cache(self._repo, str(path), revision=self._commit)
+        if isinstance(cached, str) and self._is_intact(path, Path(cached)):
+            return Path(cached)
+        size = self._files[str(path)][0]
+        Path(constants.HF_HUB_CACHE).mkdir(parents=True, exist_ok=True)
+        require_space(Path(constants.HF_HUB_CACHE), size)
+        for force in (isinstance(cached, str), True):
+            with events.step(f"Downloading {self.label(path)}", size) as advance:
+                file = self._download(path, force, advance)
+            if self._is_intact(path, file):
+                return file
+        raise SourceError(f"{self.label(path)} arrived damaged twice. Check the network or its proxy.")
+
+    def _download(self, path: PurePosixPath, force: bool, advance: Callable[[int], None]) -> Path:
+        with _explained(self._repo, self._commit):
+            return Path(
+                hf_hub_download(
+                    self._repo,
+                    str(path),
+                    revision=self._commit,
+                    force_download=force,
+                    tqdm_class=_reporting_to(advance),
+                )
+            )
+
+    def _is_intact(self, path: PurePosixPath, file: Path) -> bool:
+        size, sha256 = self._files[str(path)]
+        return bool(file.stat().st_size == size and (not sha256 or hash_of(file, "sha256") == sha256))

@@ -1,0 +1,144 @@
+"""Opens a recipe's source, in whichever form it has, as a checkpoint."""
+
+from dataclasses import replace
+
+from publisher import events
+from publisher.artifact.manifest import Lineage
+from publisher.checkpoint import Checkpoint
+from publisher.errors import SourceError
+from publisher.families.components import NETWORK_OF
+from publisher.families.known import FAMILIES
+from publisher.recipe.spec import Recipe
+from publisher.sources.changes import swaps
+from publisher.sources.changes.applying import checkpoint_fields, with_changes
+from publisher.sources.changes.draft import Draft
+from publisher.sources.formats import detection, diffusers_folder, onnx_pipeline
+from publisher.sources.formats.blueprint import Blueprint, licences, read_blueprint
+from publisher.sources.formats.description import describe_file, describe_name, describe_scheduler
+from publisher.sources.formats.single_file import SingleFile
+from publisher.sources.locations import model_files
+from publisher.sources.locations.archives import unpacked
+from publisher.sources.locations.pinning import locate, locate_config, source_networks
+from publisher.sources.locations.places import Place, reporting_file_errors
+
+_NEED_WEIGHTS = ("unet", "vae", "loras", "embeddings", "clip_skip")
+_NEED_A_PIPELINE = (*_NEED_WEIGHTS, "scheduler", "sampling", "prediction_type", "zero_terminal_snr", "ema")
+
+
+def open_checkpoint(recipe: Recipe, lineage: Lineage) -> Checkpoint:
+    """Download what the recipe needs, as `lineage` pins it, and apply the recipe's changes."""
+    with reporting_file_errors():
+        checkpoint = _open(recipe, lineage)
+    for note in checkpoint.notes:
+        events.notice(f"{recipe.name}: {note}")
+    return checkpoint
+
+
+def _open(recipe: Recipe, lineage: Lineage) -> Checkpoint:
+    place = unpacked(locate(recipe.source, lineage.source, source_networks(recipe)))
+    if recipe.source.ema and recipe.unet:
+        raise SourceError("`ema` chooses among the source's UNets, and `unet` replaces them. Remove one.")
+    if place.is_file():
+        return _from_single_file(recipe, lineage, place)
+    if recipe.source.ema:
+        raise SourceError(f"{place} is a folder, which has no separate EMA weights. Remove `ema: true`.")
+    if model_files.is_pipeline(place) and model_files.is_export(place):
+        return _from_export(recipe, lineage, place)
+    if recipe.source.config:
+        raise SourceError(f"{place} is a folder with configs of its own. `config` is for single files.")
+    if model_files.is_pipeline(place):
+        return _from_pipeline(recipe, lineage, place)
+    _refuse_pipeline_fields(recipe, place)
+    return Checkpoint(
+        {"vae": diffusers_folder.read_vae(place)}, None, _upstream_licences(recipe, place), None
+    )
+
+
+def _refuse_pipeline_fields(recipe: Recipe, place: Place) -> None:
+    fields = dict(recipe) | dict(recipe.source) | {"sampling": recipe.sampling.given()}
+    if given := [name for name in _NEED_A_PIPELINE if fields[name]]:
+        raise SourceError(f"{place} is a lone VAE, to which `{given[0]}` does not apply. Remove the field.")
+    _require_components(recipe, place, ["vae"])
+
+
+def _require_components(recipe: Recipe, place: Place, networks: list[str]) -> None:
+    available = [component for component, network in NETWORK_OF.items() if network in networks]
+    if missing := [component for component in recipe.components or () if component not in available]:
+        raise SourceError(
+            f"{place} has no {missing[0]}. For `components`, choose from: {', '.join(available)}."
+        )
+
+
+def _upstream_licences(recipe: Recipe, place: Place) -> dict[str, bytes]:
+    """A licence that merely lies beside a local file may be another model's."""
+    root = Place(place.store) if recipe.source.repo else None
+    return (licences(root) if root else {}) | ({} if place.is_file() else licences(place))
+
+
+def _of_folder(recipe: Recipe, folder: Place, blueprint: Blueprint) -> Draft:
+    blueprint.files |= _upstream_licences(recipe, folder)
+    _require_components(recipe, folder, list(blueprint.configs))
+    official = (family.name for family in FAMILIES.values() if family.repo == recipe.source.repo)
+    said = describe_name(folder).over(describe_scheduler(blueprint.scheduler))
+    return Draft(folder, blueprint, {}, said, recipe.source.family or next(official, None))
+
+
+def _from_export(recipe: Recipe, lineage: Lineage, folder: Place) -> Checkpoint:
+    if given := [name for name in (*_NEED_WEIGHTS, "samples") if getattr(recipe, name)]:
+        raise SourceError(
+            f"{folder} is an ONNX pipeline, and `{given[0]}` needs the checkpoint that it was made from."
+        )
+    source = recipe.source
+    config_folder = locate_config(source.config, lineage.config) if source.config else None
+    draft = _of_folder(recipe, folder, onnx_pipeline.read_blueprint(folder, source.family, config_folder))
+    draft.networks, graphs = onnx_pipeline.read_graphs(recipe, folder, draft.blueprint.configs)
+    return onnx_pipeline.OnnxCheckpoint(**checkpoint_fields(recipe, draft), graphs=graphs)
+
+
+def _from_pipeline(recipe: Recipe, lineage: Lineage, folder: Place) -> Checkpoint:
+    blueprint = read_blueprint(folder, safety_checker="safety_checker" in source_networks(recipe))
+    draft = _of_folder(recipe, folder, blueprint)
+    draft.checked_family()  # Before any weights are downloaded.
+    draft.networks = {
+        name: diffusers_folder.read_network(folder / name, name, blueprint.index[name][1], config)
+        for name, config in blueprint.configs.items()
+        if name in source_networks(recipe)
+    }
+    return with_changes(recipe, lineage, draft)
+
+
+def _from_single_file(recipe: Recipe, lineage: Lineage, place: Place) -> Checkpoint:
+    source, file = recipe.source, SingleFile(place)
+    config_folder = locate_config(source.config, lineage.config) if source.config else None
+    if not file.unet:
+        _refuse_pipeline_fields(recipe, place)
+        vae = file.vae_network(detection.lone_vae_config(file, source, config_folder))
+        return Checkpoint({"vae": vae}, None, _upstream_licences(recipe, place), None)
+    blueprint, family = detection.blueprint_for(file, source, config_folder)
+    blueprint.files |= _upstream_licences(recipe, place)
+    _require_components(recipe, place, list(blueprint.configs))
+    wanted, said = source_networks(recipe), describe_file(file)
+    beside = model_files.web_ui_vae(place) if "vae" in wanted else None
+    networks = file.networks(blueprint, wanted - {"vae"} if beside else wanted, ema=source.ema)
+    if beside:
+        networks["vae"] = swaps.swapped_vae(beside, blueprint)
+        blueprint.notes.append(f"Its VAE is {beside.path.name}, which lies beside it, as in web UIs.")
+    if config_folder:
+        # A folder made for this model knows its size better than metadata does.
+        said = replace(said, size=None)
+    configured = describe_scheduler(blueprint.scheduler).prediction
+    if (
+        (config_folder or source.family)
+        and configured
+        and configured.firm
+        and not (said.prediction and said.prediction.firm)
+    ):
+        # The recipe chose this config, so it counts before metadata.
+        said = replace(said, prediction=replace(configured, firm=False))
+    if unused := file.unused():
+        blueprint.notes.append(
+            f"{len(unused)} of the file's tensors belong to no network of the pipeline and are left out, "
+            f"such as {unused[0][:100]}."
+        )
+    draft = Draft(config_folder or place, blueprint, networks, said, family or lineage.family)
+    return with_changes(recipe, lineage, draft)

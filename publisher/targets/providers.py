@@ -1,0 +1,180 @@
+"""The execution providers, as data: one entry of `TARGETS` adds a target.
+
+Operators and limits are those of onnxruntime 1.24's kernel registrations and provider pages.
+"""
+
+from typing import TypeVar
+
+from publisher.targets.target import Target
+
+_First = TypeVar("_First")
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+def _since(first: _First, names: str) -> dict[str, _First]:
+    return dict.fromkeys(names.split(), first)
+
+
+_RANDOM = "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
+_NOT_ON_GPUS = "AffineGrid DeformConv Det GroupNormalization Mish NonMaxSuppression SplitToSequence Unique"
+_COMMON_FUSED = "Attention BiasGelu EmbedLayerNormalization FastGelu FusedMatMul MatMulNBits"
+_QUANTIZED = "DequantizeLinear QAttention QuantizeLinear"
+
+_CPU = Target(
+    "cpu",
+    "any CPU",
+    "CPUExecutionProvider",
+    "onnxruntime",
+    precisions=("fp32", "fp16", "int8"),
+    fused={
+        **_since("1.14", "DynamicQuantizeMatMul"),
+        **_since("1.16", "MultiHeadAttention AttentionBias"),
+        **_since("1.18", "CausalAttention"),
+    },
+    enlarges_last=True,
+    declares_image_shapes=False,
+    other_fused=_names(
+        f"{_COMMON_FUSED} {_QUANTIZED} FusedConv FusedGemm Gelu GroupQueryAttention MatMulIntegerToFloat "
+        "QGemm QLinearAdd QLinearConcat QLinearConv QLinearMul QLinearSigmoid QLinearSoftmax QuickGelu "
+        "RotaryEmbedding SkipLayerNormalization"
+    ),
+    newest_opset=28,
+)
+
+_CUDA = Target(
+    "cuda",
+    "NVIDIA GPUs",
+    "CUDAExecutionProvider",
+    "onnxruntime-gpu",
+    opsets=range(14, 19),
+    # Not for daily use: this also takes fp16 convolutions off the tensor cores, which is ten times slower.
+    exact_options={"use_tf32": "0"},
+    fused={
+        **_since("1.14", "Gelu GroupNorm NhwcConv QuickGelu SkipLayerNormalization"),
+        **_since("1.15", "AttentionBias BiasAdd MultiHeadAttention PackedAttention"),
+        **_since("1.17", "BiasSplitGelu SkipGroupNorm"),
+        **_since("1.19", "CausalAttention"),
+    },
+    widths={"BiasSplitGelu": (2560, 5120, 6144, 10240, 12288), "BiasAdd": (320, 640, 1280)},
+    # Measured on onnxruntime 1.32: flash attention gives noise for these when it splits the keys.
+    faulty_heads={*range(136, 161, 8), *range(200, 225, 8)},
+    merges_projections=True,
+    fp32_inside_norms=True,
+    other_fused=_names(f"{_COMMON_FUSED} {_QUANTIZED} FusedConv GroupQueryAttention RotaryEmbedding"),
+    missing_operators={
+        **_since(1, f"{_NOT_ON_GPUS} Acos Asin Atan Bernoulli Cosh Multinomial Sinh Tan LpNormalization"),
+        **_since(1, "ConvInteger DynamicQuantizeLinear QLinearConv QLinearMatMul"),
+        **_since(19, "Equal Pad Resize Size"),
+        **_since(20, "ConstantOfShape ReduceMax ReduceMin"),
+        **_since(21, "Flatten Identity If Loop"),
+        **_since(22, "ConvTranspose Cos InstanceNormalization MaxPool Sin Softplus"),
+        **_since(24, "Cast Reshape Squeeze Transpose Unsqueeze"),
+    },
+)
+
+_DIRECTML = Target(
+    "directml",
+    "DirectX 12 GPUs on Windows",
+    "DmlExecutionProvider",
+    "onnxruntime-directml",
+    opsets=range(14, 21),
+    session_options={"enable_mem_pattern": False},
+    fused=_since(
+        "1.16",
+        "AttentionBias BiasAdd BiasSplitGelu Gelu GroupNorm MultiHeadAttention NhwcConv PackedAttention "
+        "QuickGelu SkipLayerNormalization",
+    ),
+    first_fused_opset=16,
+    merges_projections=True,
+    other_fused=_names(f"{_COMMON_FUSED} {_QUANTIZED} DynamicQuantizeMatMul MatMulIntegerToFloat QLinearAdd"),
+    missing_operators={
+        **_since(1, f"{_NOT_ON_GPUS} {_RANDOM} Attention Compress Gelu HardSwish Loop Scan"),
+        **_since(18, "ScatterElements ScatterND"),
+        **_since(20, "ConstantOfShape GridSample"),
+    },
+    missing_types=("float64",),
+    newest_opset=20,
+    prefers_fixed_shapes=True,
+)
+
+_TENSORRT = Target(
+    "tensorrt",
+    "NVIDIA GPUs through TensorRT",
+    "TensorrtExecutionProvider",
+    "onnxruntime-gpu",
+    missing_types=("float64",),
+    newest_opset=24,
+    prefers_fixed_shapes=True,
+)
+
+_MIGRAPHX = Target(
+    "migraphx",
+    "AMD GPUs on Linux",
+    "MIGraphXExecutionProvider",
+    "onnxruntime-migraphx",
+    first_onnxruntime="1.23",
+    fused=_since("1.23", "GroupNorm MultiHeadAttention NhwcConv"),
+    other_fused=None,
+    prefers_fixed_shapes=True,
+)
+
+_OPENVINO = Target(
+    "openvino",
+    "Intel CPUs, GPUs and NPUs",
+    "OpenVINOExecutionProvider",
+    "onnxruntime-openvino",
+    first_onnxruntime="1.23",
+    # Left alone, OpenVINO computes in bf16 on the CPUs that have it, whatever the graph says.
+    provider_options={"load_config": '{"CPU": {"INFERENCE_PRECISION_HINT": "f32"}}'},
+    other_fused=_names(f"{_COMMON_FUSED} FusedConv FusedGemm Gelu QuickGelu SkipLayerNormalization"),
+    missing_types=("float64",),
+)
+
+_COREML = Target(
+    "coreml",
+    "Apple silicon",
+    "CoreMLExecutionProvider",
+    "onnxruntime",
+    first_onnxruntime="1.21",
+    provider_options={"ModelFormat": "MLProgram"},
+    missing_operators=_since(1, f"{_RANDOM} Cos Sin"),
+    missing_types=("float64",),
+    newest_opset=25,
+    max_rank=5,
+    prefers_fixed_shapes=True,
+)
+
+_WEBGPU = Target(
+    "webgpu",
+    "browsers, and GPUs through WebGPU",
+    "WebGpuExecutionProvider",
+    "onnxruntime-ep-webgpu",
+    first_onnxruntime="1.24",
+    # Not MultiHeadAttention: on the one adapter tried, Mesa's lavapipe, its flash kernel is off by 6%.
+    # Not BiasSplitGelu, which fails there in fp16.
+    fused=_since("1.24", "BiasAdd Gelu QuickGelu SkipLayerNormalization"),
+    widths={"BiasSplitGelu": (2560, 5120, 10240), "BiasAdd": (320, 640, 1280)},
+    other_fused=_names(
+        "Attention AttentionBias BiasGelu BiasSplitGelu CausalAttention FastGelu GroupNorm "
+        "GroupQueryAttention MatMulNBits MultiHeadAttention RotaryEmbedding"
+    ),
+    missing_operators=_since(1, _RANDOM),
+    missing_types=("float64",),
+    newest_opset=23,
+)
+
+_GENERIC = Target(
+    "generic",
+    "any ONNX runtime (standard operators only)",
+    "CPUExecutionProvider",
+    "onnxruntime",
+    falls_back=False,
+)
+
+TARGETS = {
+    target.name: target
+    for target in (_CPU, _CUDA, _DIRECTML, _TENSORRT, _MIGRAPHX, _OPENVINO, _COREML, _WEBGPU, _GENERIC)
+}
