@@ -22,8 +22,7 @@ from huggingface_hub.errors import HfHubHTTPError
 from publisher.artifact.parallel import map_in_threads
 from publisher.errors import RegistryError
 from publisher.registry import hub_upload
-from publisher.registry.hub_calls import MissingRepositoryError, RefusedError, call
-from publisher.registry.hub_download import download
+from publisher.registry.hub_calls import MissingRepositoryError, RefusedError, call, download
 from publisher.registry.interface import (
     MAIN,
     Changes,
@@ -107,7 +106,7 @@ class HubRegistry(Registry):
 
     def stream(self, model: str, commit: str, path: str, offset: int = 0) -> Generator[bytes, None, None]:
         repo = self.repo_id(model)
-        return download(hf_hub_url(repo, path, revision=commit), offset, f"download {path} of {repo}")
+        return download(f"download {path} of {repo}", hf_hub_url(repo, path, revision=commit), offset)
 
     def stored_size(self, model: str) -> int | None:
         repo = self.repo_id(model)

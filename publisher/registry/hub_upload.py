@@ -27,12 +27,15 @@ from huggingface_hub.utils._runtime import is_xet_available
 from publisher import events
 from publisher.artifact.parallel import Advance, Workers, stop_if_asked
 from publisher.errors import RegistryError
-from publisher.network import redacted, timeout
-from publisher.registry.hub_calls import CLIENT_ATTEMPTS, call
+from publisher.registry.hub_calls import call
 from publisher.registry.interface import Upload, changed_since_build
+from publisher.transport.redaction import redacted
+from publisher.transport.retries import timeout
 
 # Stands in for any .gitignore of the repository, which would drop files from a commit without a word.
 _IGNORE_NOTHING = "# nothing\n"
+# The client makes this many at each request of an upload, so those get no more from us.
+_CLIENT_ATTEMPTS = 6
 _STALLS = 3
 _POLL_SECONDS = 0.1
 
@@ -129,7 +132,7 @@ def _xet_session() -> Any:
 
     # Its pauses between attempts, all together, must not pass for a stall.
     longest_pause = timedelta(seconds=timeout() / 16)
-    settings = {"client.retry_max_attempts": CLIENT_ATTEMPTS - 1, "client.retry_max_duration": longest_pause}
+    settings = {"client.retry_max_attempts": _CLIENT_ATTEMPTS - 1, "client.retry_max_duration": longest_pause}
     return hf_xet.XetSession(hf_xet.XetConfig().with_config(settings | {"telemetry.enabled": False}))
 
 

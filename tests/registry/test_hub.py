@@ -6,8 +6,8 @@ from huggingface_hub import constants, lfs, snapshot_download
 from publisher import publish
 from publisher.artifact.verification import verify_folder
 from publisher.errors import RegistryError, VerificationError
-from publisher.registry import hub_download
 from publisher.releaser import PublishError
+from publisher.transport import ranged_download
 from tests.hub import READ_TOKEN, WRITE_TOKEN, Hub
 from tests.processes import Command
 
@@ -25,7 +25,7 @@ def assert_released_once(site):
 
 def take_any_connection_for_slow(monkeypatch):
     for name, value in (("PART_SIZE", 100_000), ("FAST", 1e30), ("TRIAL_SECONDS", 0)):
-        monkeypatch.setattr(hub_download, name, value)
+        monkeypatch.setattr(ranged_download, name, value)
 
 
 def test_a_repository_is_private_unless_public_is_said(hub_site, hub):

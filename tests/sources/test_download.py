@@ -96,3 +96,20 @@ def test_of_a_link_only_the_host_and_the_files_name_are_published(url, shown):
     assert (
         pinning.pin(recipe_of({"url": url, "sha256": "a" * 64})).source.name == f"https://a.org/.../{shown}"
     )
+
+
+def test_a_pause_is_announced_without_the_links_credentials(remote, link, notices):
+    remote.inject("resolve", 503), remote.inject("download", "cut")
+    opened(link)
+    pauses = [text for text in notices if "Trying again" in text]
+    assert len(pauses) == 2
+    assert "model.safetensors yet: the server answered 503." in pauses[0]
+    assert "hunter2" not in "".join(pauses)
+
+
+def test_a_wait_of_over_ten_minutes_is_not_slept_out(remote, link):
+    remote.rate_limit_wait = 3000
+    remote.inject("resolve", 429, times=None)
+    with pytest.raises(SourceError, match="answered 429"):
+        opened(link)
+    assert len(remote.requests("resolve")) == 1

@@ -1,24 +1,29 @@
 """A Hub repository at one commit. Files go to the Hub client's own cache, which other tools share."""
 
+import functools
 import json
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
-import httpx2
-from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import HfApi, ModelInfo, RepoFile, constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import tqdm
 
-from publisher import events, network
+from publisher import events
 from publisher.artifact.disk import require_space
 from publisher.cache import cache_area, key_of
 from publisher.errors import SourceError
 from publisher.families.known import FAMILIES
 from publisher.sources.locations.hashes import hash_of
-from publisher.sources.locations.link_download import retrying
 from publisher.sources.locations.places import Listing
+from publisher.transport.hub_failures import HubFailure
+from publisher.transport.hub_requests import call_hub
+from publisher.transport.redaction import redacted
+from publisher.transport.retries import SOURCE_ATTEMPTS, timeout
+
+T = TypeVar("T")
 
 # Repositories that their owners have taken down, and the family that names a copy.
 _VANISHED = {
@@ -30,56 +35,53 @@ _VANISHED = {
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 
-@contextmanager
-def _explained(repo: str, revision: str) -> Iterator[None]:
-    network.limit_hub_session()
+def _call(repo: str, revision: str, request: Callable[[], T], attempts: int = SOURCE_ATTEMPTS) -> T:
+    """Run a call of the Hub's client that reads the repository, and raise SourceError if it fails."""
     try:
-        yield
-    except errors.GatedRepoError:
-        raise SourceError(
-            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then {_LOG_IN}."
-        ) from None
-    except (errors.RepositoryNotFoundError, errors.DisabledRepoError):
-        if family := _VANISHED.get(repo.lower()):
-            copy = FAMILIES[family]
-            raise SourceError(
-                f"{repo} is gone from the Hub. Use the copy at {copy.repo}, revision {copy.revision}."
-            ) from None
-        raise SourceError(
-            f"The Hub has no repository {repo} that you can read. Check the name. If it is private, "
-            f"{_LOG_IN}. If it has been removed, name a mirror or a local copy."
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise SourceError(
-            f"{repo} has no revision {revision}. Correct `revision`, or leave it out."
-        ) from None
-    except errors.OfflineModeIsEnabled:
-        raise SourceError(f"{repo} at {revision} needs the Hub, and HF_HUB_OFFLINE is set.") from None
-    except (httpx2.HTTPError, OSError, ValueError, RuntimeError, errors.XetDownloadError) as error:
-        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
-        if isinstance(cause, errors.HfHubHTTPError):
-            # Its text can hold a signed link.
-            status, reason = cause.response.status_code, network.reason_of(cause.response)
-            lacks_access = status in (401, 403) and not network.is_limit(cause.response)
-            advice = f"To get access, {_LOG_IN}." if lacks_access else "Try again later."
-            raise SourceError(f"The Hub answered {status} for {repo}: {reason}. {advice}") from None
-        if isinstance(cause, httpx2.LocalProtocolError | UnicodeEncodeError):
-            raise SourceError("The Hub token holds characters that no token has. Check HF_TOKEN.") from None
-        raise SourceError(network.redacted(f"Cannot download from {repo}: {cause or error}")) from None
+        return call_hub(f"read {repo}", request, functools.partial(_source_error, repo, revision), attempts)
+    except OSError as error:
+        raise SourceError(redacted(f"Cannot download from {repo}: {error}")) from None
+
+
+def _source_error(repo: str, revision: str, failure: HubFailure) -> SourceError:
+    """Word a failure for a recipe's author, with advice on the recipe where it can help."""
+    match failure.kind:
+        case "gated":
+            message = f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then {_LOG_IN}."
+        case "missing repository" | "disabled" if repo.lower() in _VANISHED:
+            copy = FAMILIES[_VANISHED[repo.lower()]]
+            message = f"{repo} is gone from the Hub. Use the copy at {copy.repo}, revision {copy.revision}."
+        case "missing repository" | "disabled":
+            message = (
+                f"The Hub has no repository {repo} that you can read. Check the name. If it is private, "
+                f"{_LOG_IN}. If it has been removed, name a mirror or a local copy."
+            )
+        case "missing revision":
+            message = f"{repo} has no revision {revision}. Correct `revision`, or leave it out."
+        case "missing file":
+            # Only files that the commit listed are asked for, so the commit itself may be gone.
+            message = f"Cannot read {repo} at {revision}: {failure.explanation} Check `revision`."
+        case _:
+            message = f"Cannot read {repo} at {revision}: {failure.explanation}"
+    return SourceError(message)
+
+
+def _model_info(repo: str, revision: str | None) -> ModelInfo:
+    ask = functools.partial(HfApi().model_info, repo, revision=revision, timeout=timeout())
+    return _call(repo, revision or "main", ask)
 
 
 def commit_of(repo: str, revision: str | None) -> str:
-    """Always asks, because the client's own look-ups fall back to stale local data."""
-    with _explained(repo, revision or "main"):
-        commit = retrying(HfApi().model_info, repo, revision=revision, timeout=network.timeout()).sha
+    """Ask the Hub which commit a revision names. The client's own look-ups fall back to stale local data."""
+    commit = _model_info(repo, revision).sha
     if not commit:
         raise SourceError(f"The Hub names no commit for {repo}. Pin one in `revision`.")
     return commit
 
 
 def license_of(repo: str, commit: str) -> str | None:
-    with _explained(repo, commit):
-        card = retrying(HfApi().model_info, repo, revision=commit, timeout=network.timeout()).card_data
+    """Give the licence that the repository's card names, if it names one."""
+    card = _model_info(repo, commit).card_data
     return card.license if card and isinstance(card.license, str) else None
 
 
@@ -95,8 +97,7 @@ def _list_files(repo: str, commit: str) -> dict[str, Any]:
         seal, files = json.loads(memo.read_bytes())
         if seal == key_of(files) and not _is_masked(files):
             return dict(files)
-    with _explained(repo, commit):
-        entries = retrying(lambda: list(HfApi().list_repo_tree(repo, recursive=True, revision=commit)))
+    entries = _call(repo, commit, lambda: list(HfApi().list_repo_tree(repo, recursive=True, revision=commit)))
     files = {e.path: [e.size, e.lfs.sha256 if e.lfs else None] for e in entries if isinstance(e, RepoFile)}
     if _is_masked(files):
         events.notice(f"{repo} is gated, and its terms have not been accepted with this token.")
@@ -160,16 +161,16 @@ class HubCommit(Listing):
         raise SourceError(f"{self.label(path)} arrived damaged twice. Check the network or its proxy.")
 
     def _download(self, path: PurePosixPath, force: bool, advance: Callable[[int], None]) -> Path:
-        with _explained(self._repo, self._commit):
-            return Path(
-                hf_hub_download(
-                    self._repo,
-                    str(path),
-                    revision=self._commit,
-                    force_download=force,
-                    tqdm_class=_reporting_to(advance),
-                )
-            )
+        download = functools.partial(
+            hf_hub_download,
+            self._repo,
+            str(path),
+            revision=self._commit,
+            force_download=force,
+            tqdm_class=_reporting_to(advance),
+        )
+        # The client repeats and resumes this by itself.
+        return Path(_call(self._repo, self._commit, download, attempts=1))
 
     def _is_intact(self, path: PurePosixPath, file: Path) -> bool:
         size, sha256 = self._files[str(path)]

@@ -1,17 +1,16 @@
 """A file from a link: resumed, verified and cached by its SHA-256."""
 
+import itertools
 import logging
 import os
-import re
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 import httpx2
-import tenacity
 from filelock import FileLock
 
-from publisher import events, network
+from publisher import events
 from publisher.artifact.disk import require_space
 from publisher.cache import cache_area, cache_root
 from publisher.cache_leases import hold
@@ -19,32 +18,14 @@ from publisher.errors import SourceError
 from publisher.sources.locations.hashes import hash_of
 from publisher.sources.locations.links import file_name_of, public_url
 from publisher.sources.locations.places import Listing
-
-
-def _is_passing(error: BaseException) -> bool:
-    status = getattr(getattr(error, "response", None), "status_code", 0)
-    is_ours = isinstance(error, httpx2.LocalProtocolError | httpx2.UnsupportedProtocol)
-    return (isinstance(error, httpx2.TransportError) and not is_ours) or status in (408, 429) or status >= 500
-
-
-def _pause(state: tenacity.RetryCallState) -> float:
-    response = getattr(state.outcome and state.outcome.exception(), "response", None)
-    asked = network.asked_wait(response) if response is not None else None
-    if asked:
-        events.notice(f"The server asks for a pause of {asked:.0f} s.")
-    return min(asked or 0.25 * 2.0**state.attempt_number, network.LONGEST_WAIT)
-
-
-retrying = tenacity.Retrying(
-    retry=tenacity.retry_if_exception(_is_passing),
-    wait=_pause,
-    stop=tenacity.stop_after_attempt(5),
-    reraise=True,
-)
+from publisher.transport.ranged_download import RangedDownload
+from publisher.transport.redaction import redacted
+from publisher.transport.responses import response_of
+from publisher.transport.retries import SOURCE_ATTEMPTS, Retries, timeout
 
 
 def _hide_credentials(record: logging.LogRecord) -> bool:
-    """httpx2 logs each request's whole URL."""
+    """Shorten each URL in a log record to its public part, since httpx2 logs the whole of it."""
     if isinstance(record.args, tuple):
         record.args = tuple(public_url(str(a)) if isinstance(a, httpx2.URL) else a for a in record.args)
     return True
@@ -54,7 +35,7 @@ logging.getLogger("httpx2").addFilter(_hide_credentials)
 
 
 class Link(Listing):
-    """A store of one file."""
+    """A listing of the one file that a URL gives."""
 
     def __init__(self, url: str, sha256: str) -> None:
         self._url, self._sha256 = url, sha256
@@ -83,7 +64,7 @@ class Link(Listing):
                 self._url,
                 headers={"Range": "bytes=0-0"},
                 follow_redirects=True,
-                timeout=network.timeout(),
+                timeout=timeout(),
             ) as response,
         ):
             headers = response.raise_for_status().headers
@@ -124,47 +105,42 @@ class Link(Listing):
 
 
 def _download(url: str, partial: Path) -> None:
-    """No cause is chained, since each holds the whole URL."""
+    """Add the rest of the link's file to `partial`. No cause is chained, since each holds the whole URL."""
     shown = public_url(url)
     try:
-        with httpx2.Client(follow_redirects=True, timeout=network.timeout()) as client:
-            while not retrying(_continue, client, url, partial):
-                pass
+        with httpx2.Client() as client:
+            retries = Retries(f"download {shown}", _describe, SOURCE_ATTEMPTS)
+            _append_rest(RangedDownload(url, lambda: client, retries), partial)
             return
     except httpx2.HTTPStatusError as error:
         status = error.response.status_code
         advice = "Put a valid token in the link" if status in (401, 403) else "Check the link"
         failure = f"{shown} answered {status}. {advice}, or download the file and name it in `path`."
     except httpx2.TransportError as error:
-        cause = network.redacted(str(error)) or "timed out"
-        failure = f"Cannot download {shown}: {cause}. Running again resumes the download."
+        failure = f"Cannot download {shown}: {_describe(error)}. Running again resumes the download."
     except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
         failure = f"Cannot download {shown}: {type(error).__name__}. Check the link."
     raise SourceError(failure)
 
 
-def _continue(client: httpx2.Client, url: str, partial: Path) -> bool:
-    """False if the connection broke after some progress, which costs none of the retries."""
+def _describe(error: Exception) -> str:
+    """Say what failed, without the server's own words, which may repeat a secret part of the link."""
+    response = response_of(error)
+    if response is not None:
+        return f"the server answered {response.status_code}"
+    return redacted(str(error)).rstrip(".") or "timed out"
+
+
+def _append_rest(download: RangedDownload, partial: Path) -> None:
     start = partial.stat().st_size if partial.exists() else 0
-    headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
-    with client.stream("GET", url, headers=headers) as response:
-        if start and response.status_code == 416:
-            return True
-        response.raise_for_status()
-        resumes = start > 0 and response.headers.get("Content-Range", "").startswith(f"bytes {start}-")
-        length = response.headers.get("Content-Length", "")
-        remaining = int(length) if re.fullmatch(r"[0-9]{1,18}", length) else None
+    with closing(download.chunks(start)) as chunks:
+        first = next(chunks, b"")  # The size comes with it.
+        remaining = None if download.size is None else max(0, download.size - start)
         require_space(partial.parent, remaining or 0)
         with (
-            events.step(f"Downloading {public_url(url)}", remaining) as advance,
-            partial.open("ab" if resumes else "wb") as file,
+            events.step(f"Downloading {public_url(download.url)}", remaining) as advance,
+            partial.open("ab") as file,
         ):
-            try:
-                for chunk in response.iter_bytes():
-                    file.write(chunk)
-                    advance(len(chunk))
-            except httpx2.TransportError:
-                if file.tell() > start:
-                    return False
-                raise
-        return True
+            for chunk in itertools.chain([first], chunks):
+                file.write(chunk)
+                advance(len(chunk))
