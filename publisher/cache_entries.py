@@ -24,14 +24,17 @@ LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 _KEY, _SHA256 = "[0-9a-f]{32}", "[0-9a-f]{64}"
 _MEMO = rf"{_KEY}\n\{{"
+_MEMO_NAME = rf"{_KEY}(\.partial)?"
+# What version 0.1.0 wrote in place of memos. It is no longer read, and must still be cleaned.
+_OLD_HASH, _OLD_LISTING = rf"({_KEY}){{1,2}} {_KEY}\Z", rf'\["{_KEY}", \{{'
 # For each area: the name of an entry, and how the file starts.
 _FILES = {
-    "cards": (_KEY, r"\Z"),
-    "hashes": (rf"{_KEY}(\.partial)?", rf"{_MEMO}|({_KEY}){{1,2}} {_KEY}\Z"),
-    "listings": (_KEY, rf'\["{_KEY}", \{{'),
+    "cards": (_MEMO_NAME, rf"{_MEMO}|\Z"),
+    "hashes": (_MEMO_NAME, f"{_MEMO}|{_OLD_HASH}"),
+    "listings": (_MEMO_NAME, f"{_MEMO}|{_OLD_LISTING}"),
     "references": (rf"{_KEY}(\.npz)?(\.partial)?", rf"{_MEMO}|PK\x03\x04.{{26}}i\w+\.npy"),
-    "templates": (rf"{_KEY}(\.partial)?", _MEMO),
-    "pulls": (rf"{_KEY}\.(json|{_KEY})", r'\{"folder":'),
+    "templates": (_MEMO_NAME, _MEMO),
+    "pulls": (rf"{_KEY}\.(json(\.partial)?|{_KEY})", r'\{"folder":'),
 }
 # For each area: the name of an entry, and the path of any file in that folder.
 _FOLDERS = {

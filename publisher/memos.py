@@ -1,29 +1,36 @@
-"""Small results kept in the cache: templates, and the verdicts of checks."""
+"""Keeps small results in the cache, each with a checksum: templates, verdicts, hashes and listings."""
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 import xxhash
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
-from publisher.cache import Staleness, cache_area, write_entry
+from publisher.cache import Staleness, cache_area, cache_root, write_entry
 
 Result = TypeVar("Result", bound=BaseModel)
 
 
 def recall(area: str, key: str, kind: type[Result]) -> Result | None:
-    """None for a damaged entry too: a template with one wrong digit would still build."""
-    path = cache_area(area) / key
+    """Give the result that is stored under the key, or None if it is absent, damaged or of another kind."""
+    path = cache_root() / area / key
     try:
         digest, _, data = path.read_bytes().partition(b"\n")
-        os.utime(path)
-    except OSError:
+        # A template with one wrong digit would still build.
+        if digest != xxhash.xxh3_128_hexdigest(data).encode():
+            return None
+        result = kind.model_validate_json(data)
+    except (OSError, ValidationError):
         return None
-    return kind.model_validate_json(data) if digest == xxhash.xxh3_128_hexdigest(data).encode() else None
+    with suppress(OSError):  # A cache that is read-only still serves.
+        os.utime(path)
+    return result
 
 
 def remember(area: str, key: str, result: Result) -> Result:
+    """Store the result under the key, all at once, and give it back."""
     data = result.model_dump_json().encode()
     with write_entry(cache_area(area) / key) as file:
         file.write(xxhash.xxh3_128_hexdigest(data).encode() + b"\n" + data)
@@ -33,4 +40,5 @@ def remember(area: str, key: str, result: Result) -> Result:
 def memoized(
     area: str, key: str, kind: type[Result], compute: Callable[[], Result], is_stale: Staleness
 ) -> Result:
+    """Give the stored result, or compute and store it if it is absent or stale."""
     return (None if is_stale(key) else recall(area, key, kind)) or remember(area, key, compute())

@@ -1,7 +1,6 @@
 """Where earlier pulls went. These notes are only hints: a copy is verified whenever it is used."""
 
 import contextlib
-import uuid
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from functools import cached_property
@@ -10,7 +9,7 @@ from pathlib import Path
 from publisher.artifact.ledger import Release
 from publisher.artifact.manifest import Manifest, Record
 from publisher.artifact.reading import held_components, read_manifest, select_components
-from publisher.cache import cache_area, cache_root, key_of
+from publisher.cache import cache_area, cache_root, key_of, write_entry
 from publisher.errors import PublisherError
 from publisher.registry.reference import Reference
 from publisher.registry.repository import Repository
@@ -73,9 +72,8 @@ def remember(repository: Repository, reference: Reference, tag: str, release: Re
             earlier = Copy.model_validate_json(note.read_bytes())
             if (earlier.registry, earlier.model, earlier.tag) == (copy.registry, copy.model, tag) and moving:
                 copy = copy.model_copy(update={"names": copy.names | earlier.names})
-        incoming = note.with_suffix(f".{uuid.uuid4().hex}")
-        incoming.write_text(copy.model_dump_json(), encoding="utf-8")
-        incoming.replace(note)
+        with write_entry(note) as file:
+            file.write(copy.model_dump_json().encode())
 
 
 def of(repository: Repository, reference: Reference | None, components: str | Sequence[str]) -> list[Copy]:

@@ -121,9 +121,8 @@ def test_a_gated_source_builds_once_its_terms_are_accepted(remote, tiny):
 
     # Version 0.1.0 kept the listing that it got before.
     memo = cache_area("listings") / key_of(REPO, source["revision"])
-    masked = {
-        path: [size, sha256 and "*" * 64] for path, (size, sha256) in json.loads(memo.read_text())[1].items()
-    }
+    files = json.loads(memo.read_text().partition("\n")[2])["files"]
+    masked = {path: [size, sha256 and "*" * 64] for path, (size, sha256) in files.items()}
     memo.write_text(json.dumps([key_of(masked), masked]))
     assert_same_weights(opened(source), opened(tiny("vae")))
 

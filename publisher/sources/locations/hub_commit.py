@@ -1,19 +1,18 @@
 """A Hub repository at one commit. Files go to the Hub client's own cache, which other tools share."""
 
 import functools
-import json
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 from huggingface_hub import HfApi, ModelInfo, RepoFile, constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import tqdm
+from pydantic import BaseModel
 
-from publisher import events
+from publisher import events, memos
 from publisher.artifact.disk import require_space
-from publisher.cache import cache_area, key_of
+from publisher.cache import key_of
 from publisher.errors import SourceError
 from publisher.families.known import FAMILIES
 from publisher.sources.locations.hashes import hash_of
@@ -85,25 +84,24 @@ def license_of(repo: str, commit: str) -> str | None:
     return card.license if card and isinstance(card.license, str) else None
 
 
-def _is_masked(files: dict[str, Any]) -> bool:
-    """Anyone may list a gated repository, and gets asterisks for its hashes until its terms are accepted."""
-    return any(sha256 and not re.fullmatch("[0-9a-f]{64}", sha256) for _, sha256 in files.values())
+class _CommitListing(BaseModel):
+    """For each path, the file's size, and its SHA-256 where the Hub has one."""
+
+    files: dict[str, tuple[int, str | None]]
 
 
-def _list_files(repo: str, commit: str) -> dict[str, Any]:
-    """Each file's size, and its SHA-256 where the Hub has one. A commit never changes, so this is cached."""
-    memo = cache_area("listings") / key_of(repo, commit)
-    with suppress(OSError, ValueError, TypeError):
-        seal, files = json.loads(memo.read_bytes())
-        if seal == key_of(files) and not _is_masked(files):
-            return dict(files)
+def _list_files(repo: str, commit: str) -> _CommitListing:
+    """List the files of a commit. It never changes, so the answer is kept in the cache."""
+    key = key_of(repo, commit)
+    if known := memos.recall("listings", key, _CommitListing):
+        return known
     entries = _call(repo, commit, lambda: list(HfApi().list_repo_tree(repo, recursive=True, revision=commit)))
-    files = {e.path: [e.size, e.lfs.sha256 if e.lfs else None] for e in entries if isinstance(e, RepoFile)}
-    if _is_masked(files):
+    files = {e.path: (e.size, e.lfs.sha256 if e.lfs else None) for e in entries if isinstance(e, RepoFile)}
+    # Anyone may list a gated repository, and gets asterisks for its hashes until its terms are accepted.
+    if any(sha256 and not re.fullmatch("[0-9a-f]{64}", sha256) for _, sha256 in files.values()):
         events.notice(f"{repo} is gated, and its terms have not been accepted with this token.")
-        return {path: [size, None] for path, (size, _) in files.items()}
-    memo.write_text(json.dumps([key_of(files), files]), encoding="ascii")
-    return files
+        return _CommitListing(files={path: (size, None) for path, (size, _) in files.items()})
+    return memos.remember("listings", key, _CommitListing(files=files))
 
 
 def _reporting_to(advance: Callable[[int], None]) -> type[tqdm]:
@@ -126,7 +124,7 @@ def _reporting_to(advance: Callable[[int], None]) -> type[tqdm]:
 class HubCommit(Listing):
     def __init__(self, repo: str, commit: str) -> None:
         self._repo, self._commit = repo, commit
-        self._files = _list_files(repo, commit)
+        self._files = _list_files(repo, commit).files
         super().__init__(self._files)
 
     def label(self, path: PurePosixPath) -> str:
@@ -136,17 +134,17 @@ class HubCommit(Listing):
         return self._files[str(path)][1] or key_of(self._repo, self._commit, str(path))
 
     def size(self, path: PurePosixPath) -> int:
-        return int(self._files[str(path)][0])
+        return self._files[str(path)][0]
 
     def is_at_hand(self, path: PurePosixPath) -> bool:
         return isinstance(try_to_load_from_cache(self._repo, str(path), revision=self._commit), str)
 
     def sha256(self, path: PurePosixPath) -> str:
-        """`fetch` holds the file to the Hub's hash, so a wrong one is known before any download."""
+        """Give the Hub's hash where it has one, which needs no download. `fetch` holds the file to it."""
         return self._files[str(path)][1] or super().sha256(path)
 
     def fetch(self, path: PurePosixPath) -> Path:
-        """The client checks only the size of a download, and nothing of a cached file."""
+        """Give the file, verified. The client checks only a download's size, and nothing of a cached file."""
         cached = try_to_load_from_cache(self._repo, str(path), revision=self._commit)
         if isinstance(cached, str) and self._is_intact(path, Path(cached)):
             return Path(cached)
@@ -174,4 +172,4 @@ class HubCommit(Listing):
 
     def _is_intact(self, path: PurePosixPath, file: Path) -> bool:
         size, sha256 = self._files[str(path)]
-        return bool(file.stat().st_size == size and (not sha256 or hash_of(file, "sha256") == sha256))
+        return file.stat().st_size == size and (not sha256 or hash_of(file, "sha256") == sha256)
