@@ -59,10 +59,15 @@ def decode(kind: type[R], data: bytes, name: str) -> R:
             "Upgrade publisher."
         )
     try:
-        return kind.model_validate(fields)
+        record = kind.model_validate(fields)
     except ValidationError as error:
         causes = (f"{'.'.join(map(str, item['loc']))!r}: {item['msg']}" for item in error.errors()[:5])
         raise VerificationError(f"{name} is malformed: {'; '.join(causes)}") from None
+    try:
+        record.model_dump_json()  # Unknown fields are kept, and must be fit to be written back.
+    except ValueError:
+        raise VerificationError(f"{name} is malformed: a field is nested too deeply.") from None
+    return record
 
 
 def parse_manifest(data: bytes) -> Manifest:

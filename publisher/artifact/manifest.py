@@ -1,33 +1,123 @@
-"""manifest.json: what an artifact holds, where it came from and how it was checked."""
+"""manifest.json: what an artifact holds, where it came from and how it was checked.
 
-from typing import Literal
+A newer publisher may have written it. So these records take any word where a recipe has a fixed choice, and
+keep the fields that they do not know.
+"""
 
-from pydantic import BaseModel, ConfigDict
+from typing import Any, Self
 
-from publisher.recipe.spec import CheckLevel, Precision, Sample, Sampling, Variant
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from publisher.errors import PublisherError
 
 FORMAT_VERSION = 1
 # The fields that a manifest takes from its recipe as they are, and that no graph depends on.
 LICENSE_FIELDS = {"license", "license_name", "license_link"}
+# For each format that this version can run, the graph's name in a component's folder.
+GRAPH_FILES = {"onnx": "model.onnx", "openvino": "openvino_model.xml"}
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    """A stored document or a part of one. Unknown fields are kept in `model_extra`, and written back."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+
+class RecipeRecord(Record):
+    """The open record of one of a recipe's closed types, which is accepted in its place."""
+
+    @classmethod
+    def of(cls, resolved: BaseModel) -> Self:
+        """Record a value of the recipe."""
+        return cls.model_validate(resolved)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_recipe(cls, value: Any) -> Any:
+        """Take the fields that the record declares, and any further one that is not at its default.
+
+        So a setting that recipes gain appears only in the variants that use it. Version 0.1.0 refuses a
+        variant with a field that it does not know, and `pull --auto` passes over one.
+        """
+        if not isinstance(value, BaseModel) or isinstance(value, cls):
+            return value
+        declared = value.model_dump(mode="json", include=set(cls.model_fields))
+        return value.model_dump(mode="json", exclude_defaults=True) | declared
+
+
+class VariantRecord(RecipeRecord):
+    """How the graphs were made. The fields mean what they do in a recipe's `Variant`."""
+
+    precision: str = "fp32"
+    target: str = "cpu"
+    opset: int = 17
+    format: str = "onnx"
+    size: tuple[int, int] | None = None
+    batch: int | None = None
+    precisions: dict[str, str] = {}
+    fp32_io: bool = False
+    keep_fp32: tuple[str, ...] = ()
+
+    @property
+    def further_settings(self) -> dict[str, Any]:
+        """The fields that are set and are not declared above."""
+        return {name: value for name, value in (self.model_extra or {}).items() if value is not None}
+
+    @property
+    def graph_file(self) -> str:
+        """The graph's name in each component's folder."""
+        if self.format not in GRAPH_FILES:
+            raise PublisherError(f"The format {self.format!r} needs a newer publisher.")
+        return GRAPH_FILES[self.format]
+
+
+class SamplingRecord(RecipeRecord):
+    """How a model is meant to be sampled. The fields mean what they do in a recipe's `Sampling`."""
+
+    steps: int | None = None
+    guidance: float | None = None
+    negative_prompt: str | None = None
+    size: tuple[int, int] | None = None
+    spacing: str | None = None
+    sigmas: str | None = None
+
+
+class SampleSettingsRecord(RecipeRecord):
+    """What a card's picture was drawn from. The fields mean what they do in a recipe's `Sample`."""
+
+    prompt: str = ""
+    seed: int = 0
+    steps: int | None = None
+    size: tuple[int, int] | None = None
+    image_sha256: str | None = None
 
 
 class FileEntry(Record):
+    """A file's content. Entries are equal if these three fields are, whatever a newer publisher has added."""
+
     size: int
     sha256: str
     xxh3: str
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, FileEntry) and self._content == other._content
+
+    def __hash__(self) -> int:
+        return hash(self._content)
+
+    @property
+    def _content(self) -> tuple[int, str, str]:
+        return self.size, self.sha256, self.xxh3
 
 
 class Origin(Record):
     """An input, pinned. It holds no local path and no credentials.
 
-    `name` is a Hub id, a URL, or the last part of a local path. `fingerprint` changes when the content can.
+    `kind` is `repo`, `url` or `path`, and `name` then a Hub id, a URL, or the last part of a local path.
+    `fingerprint` changes when the content can.
     """
 
-    kind: Literal["repo", "path", "url"]
+    kind: str
     name: str
     fingerprint: str
     revision: str | None = None
@@ -60,7 +150,7 @@ class Lineage(Record):
     embeddings: tuple[AppliedEmbedding, ...] = ()
     clip_skip: int | None = None
     scheduler: str | None = None
-    sampling: Sampling = Sampling()
+    sampling: SamplingRecord = SamplingRecord()
     components: tuple[str, ...] | None = None
     safety_checker: bool = True
 
@@ -97,7 +187,7 @@ class CheckResult(Record):
 class ComponentRecord(Record):
     """`safeguards` are sentences for the card on what keeps a reduced precision safe."""
 
-    precision: Precision
+    precision: str
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     fused: dict[str, int] = {}
@@ -118,7 +208,7 @@ class DrawingResult(Record):
 class SampleRecord(Record):
     """Pictures among the manifest's `card_files`. `ran_on` says where the first was made."""
 
-    sample: Sample
+    sample: SampleSettingsRecord
     picture: str
     reference: str
     psnr: float
@@ -127,8 +217,9 @@ class SampleRecord(Record):
 
 
 class Manifest(Record):
-    """`files` is the payload, which SHA256SUMS lists and `digest` (`sha256:...`) names.
+    """The description of one artifact.
 
+    `files` is the payload, which SHA256SUMS lists and `digest` (`sha256:...`) names.
     `card_files` are the pictures that the card shows. `pipeline` is the diffusers class, None for a lone VAE.
     `left_out` names the components that the source has and the artifact lacks.
     `repacked` graphs are someone else's export, with its limits on sizes.
@@ -146,17 +237,17 @@ class Manifest(Record):
     build_key: str
     family: str | None
     pipeline: str | None
-    variant: Variant
+    variant: VariantRecord
     lineage: Lineage
     tools: dict[str, str]
-    check: CheckLevel
+    check: str
     minimum_onnxruntime: str | None
     components: dict[str, ComponentRecord]
     left_out: tuple[str, ...] = ()
     repacked: bool = False
     scheduler: str | None = None
     scheduler_class: str | None = None
-    sampling: Sampling = Sampling()
+    sampling: SamplingRecord = SamplingRecord()
     tokens: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     drawing: DrawingResult | None = None

@@ -2,18 +2,21 @@
 
 from typing import Self
 
-from publisher.artifact.manifest import LICENSE_FIELDS, Manifest, Record
+from publisher.artifact.manifest import LICENSE_FIELDS, Manifest, Record, VariantRecord
 from publisher.cache import key_of
-from publisher.recipe.spec import Variant
 
 STAND_IN = "the CPU as a stand-in"
 
 
 class Summary(Record):
-    """`checked_on` names where its checks ran. `origins` is equal for variants of one lineage and licence."""
+    """A variant in brief.
+
+    `checked_on` names where its checks ran. `origins` is equal for variants of one lineage and licence.
+    """
 
     tag: str
-    variant: Variant
+    variant: VariantRecord
+    components: tuple[str, ...]
     size: int
     minimum_onnxruntime: str | None
     repacked: bool
@@ -26,6 +29,7 @@ class Summary(Record):
         return cls(
             tag=manifest.tag,
             variant=manifest.variant,
+            components=tuple(manifest.components),
             size=sum(entry.size for entry in manifest.files.values()),
             minimum_onnxruntime=manifest.minimum_onnxruntime,
             repacked=manifest.repacked,

@@ -58,14 +58,15 @@ def command(subject: str, source: str | None, card: bool, as_json: bool) -> None
 
 def _show(manifest: "Manifest", published: dict[str, object]) -> None:
     variant, origin = manifest.variant, manifest.lineage.source
-    shape = [f"{variant.size[0]}x{variant.size[1]}"] if variant.size else []
-    shape += [f"batch {variant.batch}"] if variant.batch else []
+    settings = [f"{variant.size[0]}x{variant.size[1]}"] if variant.size else []
+    settings += [f"batch {variant.batch}"] if variant.batch else []
+    settings += [f"{name} {value}" for name, value in variant.further_settings.items()]
     facts = {
         "variant": f"{manifest.name}:{manifest.tag}",
         **published,
         "digest": manifest.digest,
         "built as": ", ".join(
-            [variant.precision, variant.target, variant.format, f"opset {variant.opset}", *shape]
+            [variant.precision, variant.target, variant.format, f"opset {variant.opset}", *settings]
         ),
         "onnxruntime": manifest.minimum_onnxruntime and f"{manifest.minimum_onnxruntime} or newer",
         "source": " ".join(filter(None, (origin.name, origin.file, origin.revision))),

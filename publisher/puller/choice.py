@@ -3,25 +3,40 @@
 import re
 from collections.abc import Mapping
 from importlib.util import find_spec
+from typing import get_args
 
-from publisher.artifact.manifest import Manifest
+from publisher.artifact.manifest import GRAPH_FILES, Manifest, VariantRecord
 from publisher.artifact.summary import Summary
 from publisher.errors import PublisherError
+from publisher.families.components import role_of
+from publisher.recipe.spec import Precision, Variant
 from publisher.runtime.sessions import CPU_PROVIDER, import_onnxruntime, obstacle
 from publisher.targets.providers import TARGETS
+from publisher.units import format_list
 
 # A CPU computes fp16 graphs in fp32 anyway, and int8 changes the picture, so it is never the first choice.
 _CPU_PRECISIONS = ("fp32", "fp16", "int8")
 _DEVICE_PRECISIONS = ("fp16", "fp32", "int8")
 
 
+def version_obstacle(summary: Manifest | Summary, *, uses_own_target: bool = True) -> str | None:
+    """Say what only a newer publisher can run in the variant, or give None if this one knows all of it."""
+    variant = summary.variant
+    unknown = [f"the format {variant.format!r}"] if variant.format not in GRAPH_FILES else []
+    unknown += [f"the target {variant.target!r}"] if uses_own_target and variant.target not in TARGETS else []
+    unknown += [f"the component {name!r}" for name in summary.components if role_of(name) is None]
+    return (
+        f"It needs a newer publisher for {format_list(unknown, 4)}: upgrade publisher." if unknown else None
+    )
+
+
 def obstacle_to(summary: Manifest | Summary) -> str | None:
-    """Why the variant cannot run here, with what to install; None if it can."""
+    """Say why the variant cannot run here, with what to install, or give None if it can."""
+    if why := version_obstacle(summary):
+        return why
     if summary.variant.format == "openvino":
         return None if find_spec("openvino") else "It is OpenVINO IR: pip install openvino"
-    target = TARGETS.get(summary.variant.target)
-    if target is None:
-        return f"This publisher does not know its target, {summary.variant.target!r}: upgrade publisher."
+    target = TARGETS[summary.variant.target]
     if why := obstacle(target):
         return why
     installed, needed = import_onnxruntime().__version__, summary.minimum_onnxruntime
@@ -36,37 +51,60 @@ def _version(text: str) -> list[int]:
     return [int(part) for part in re.findall(r"[0-9]{1,9}", text)[:3]]
 
 
+def _obstacle_to_ranking(variant: VariantRecord) -> str | None:
+    """Say why the variant cannot be compared with others, though it may run, or give None if it can."""
+    precisions = {variant.precision, *variant.precisions.values()} - set(get_args(Precision))
+    settings = variant.further_settings.keys() - Variant.model_fields.keys()
+    unknown = [f"the precision {name!r}" for name in sorted(precisions)]
+    unknown += [f"the setting {name!r}" for name in sorted(settings)]
+    if not unknown:
+        return None
+    return f"This version cannot judge {format_list(unknown, 4)}: upgrade publisher, or pull it by its tag."
+
+
 def best(summaries: Mapping[str, Summary], subject: object) -> tuple[str, str]:
-    """The tag, and why it was chosen."""
-    obstacles = {tag: obstacle_to(summary) for tag, summary in summaries.items()}
+    """Choose the variant for this machine. Gives its tag, and why it was chosen."""
+    obstacles = {tag: why for tag, summary in summaries.items() if (why := obstacle_to(summary))}
+    unranked = {
+        tag: why
+        for tag, summary in summaries.items()
+        if tag not in obstacles and (why := _obstacle_to_ranking(summary.variant))
+    }
     runnable = sorted(
-        (tag for tag in summaries if not obstacles[tag]), key=lambda tag: (_rank(summaries[tag]), tag)
+        summaries.keys() - obstacles.keys() - unranked.keys(), key=lambda tag: (_rank(summaries[tag]), tag)
     )
     if not runnable:
-        lines = "".join(f"\n  {tag}: {why}" for tag, why in obstacles.items())
-        raise PublisherError(f"No variant of {subject} can run on this machine:{lines}")
+        lines = "".join(f"\n  {tag}: {why}" for tag, why in (obstacles | unranked).items())
+        verdict = "is known to run" if unranked else "can run"
+        raise PublisherError(f"No variant of {subject} {verdict} on this machine:{lines}")
     tag, *others = runnable
     variant = summaries[tag].variant
     runner = "OpenVINO" if variant.format == "openvino" else TARGETS[variant.target].provider
     why = f"{runner} works here"
     if others:
         why += f", and {variant.precision} for {variant.target} suits it better than {', '.join(others)}"
-    if unable := [name for name in summaries if obstacles[name]]:
-        why += f"; {', '.join(unable)} cannot run here"
+    if obstacles:
+        why += f"; {', '.join(obstacles)} cannot run here"
+    if unranked:
+        why += f"; only a newer publisher can judge {', '.join(unranked)}"
     return tag, f"{why}."
 
 
 def _rank(summary: Summary) -> tuple[int, ...]:
-    """ONNX before IR, a device before the CPU, any size before a fixed one, then the fitting precision."""
+    """Rank ONNX before IR, a device before the CPU, any size before a fixed one, then precision."""
     variant = summary.variant
     if variant.format == "openvino":
-        return (1, variant.size is not None, _DEVICE_PRECISIONS.index(variant.precision))
+        return (1, variant.size is not None, _place_in(_DEVICE_PRECISIONS, variant.precision))
     on_cpu = TARGETS[variant.target].provider == CPU_PROVIDER
     return (
         0,
         on_cpu,
         variant.size is not None or variant.batch is not None,
-        (_CPU_PRECISIONS if on_cpu else _DEVICE_PRECISIONS).index(variant.precision),
+        _place_in(_CPU_PRECISIONS if on_cpu else _DEVICE_PRECISIONS, variant.precision),
         list(TARGETS).index(variant.target),
         -variant.opset,
     )
+
+
+def _place_in(preferred: tuple[str, ...], precision: str) -> int:
+    return preferred.index(precision) if precision in preferred else len(preferred)

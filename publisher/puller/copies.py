@@ -8,9 +8,10 @@ from pathlib import Path
 
 from publisher.artifact.ledger import Release
 from publisher.artifact.manifest import Manifest, Record
-from publisher.artifact.reading import held_components, read_manifest, select_components
+from publisher.artifact.reading import held_components, read_manifest
 from publisher.cache import cache_area, cache_root, key_of, write_entry
 from publisher.errors import PublisherError
+from publisher.puller.component_selection import components_named
 from publisher.registry.reference import Reference
 from publisher.registry.repository import Repository
 
@@ -83,7 +84,7 @@ def of(repository: Repository, reference: Reference | None, components: str | Se
         for copy in _all()
         if (copy.registry, copy.model) == (repository.registry.location, repository.model)
         and (copy.answers(reference) if reference else copy.names)
-        and {*select_components(copy.manifest, components)} <= {*held_components(copy.folder, copy.manifest)}
+        and {*components_named(copy.manifest, components)} <= {*held_components(copy.folder, copy.manifest)}
     ]
     return sorted(found, key=lambda copy: copy.pulled, reverse=True)
 

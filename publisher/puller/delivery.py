@@ -62,42 +62,42 @@ class ReleaseFiles:
 
 
 def deliver(
-    edition: ReleaseFiles,
+    release: ReleaseFiles,
     folder: Path,
     wanted: tuple[str, ...],
     before_download: Callable[[], None],
     dry_run: bool,
 ) -> tuple[tuple[str, ...], int]:
     """The components that the folder then holds, and the bytes that it lacked."""
-    manifest = edition.manifest
+    manifest = release.manifest
     # A read-only folder can be verified, and needs no lock for that.
     if dry_run or is_read_only(folder):
         wanted = _with_held(folder, manifest, wanted)
         files = files_for(manifest, wanted)
-        lacked = sum(files[path].size for path in files.keys() - _intact(folder, files, edition.name))
+        lacked = sum(files[path].size for path in files.keys() - _intact(folder, files, release.name))
         if dry_run:
             before_download()
-        elif lacked or not _is_finished(folder, manifest, files, _documents(edition, wanted)):
+        elif lacked or not _is_finished(folder, manifest, files, _documents(release, wanted)):
             raise PublisherError(
-                f"{folder} does not hold {edition.name} as it is published, and is "
+                f"{folder} does not hold {release.name} as it is published, and is "
                 "read-only. Name a folder that can be written with -o."
             )
         else:
-            refuse(edition.name, unsafe_graphs({path: folder / path for path in files}, manifest))
+            refuse(release.name, unsafe_graphs({path: folder / path for path in files}, manifest))
         return wanted, lacked
 
-    with staging(folder, key_of(manifest.digest, wanted, sorted(edition.documents))) as stage:
+    with staging(folder, key_of(manifest.digest, wanted, sorted(release.documents))) as stage:
         wanted = _with_held(folder, manifest, wanted)
-        files, documents = files_for(manifest, wanted), _documents(edition, wanted)
-        intact = _intact(stage.previous, files, edition.name)
+        files, documents = files_for(manifest, wanted), _documents(release, wanted)
+        intact = _intact(stage.previous, files, release.name)
         lacking = {path: entry for path, entry in files.items() if path not in intact}
         if lacking:
             before_download()
-            fetch(edition.name, lacking, edition.stream, stage.folder, copies.donors())
+            fetch(release.name, lacking, release.stream, stage.folder, copies.donors())
         places = {path: (stage.previous if path in intact else stage.folder) / path for path in files}
         if unsafe := unsafe_graphs(places, manifest):
             shutil.rmtree(stage.folder)
-            refuse(edition.name, unsafe)
+            refuse(release.name, unsafe)
         if lacking or not _is_finished(folder, manifest, files, documents):
             for name, data in documents.items():
                 stage.place(name).write_bytes(data)
@@ -107,9 +107,9 @@ def deliver(
     return wanted, sum(entry.size for entry in lacking.values())
 
 
-def _documents(edition: ReleaseFiles, held: tuple[str, ...]) -> dict[str, bytes]:
-    is_partial = len(held) < len(edition.manifest.components)
-    return edition.documents | (
+def _documents(release: ReleaseFiles, held: tuple[str, ...]) -> dict[str, bytes]:
+    is_partial = len(held) < len(release.manifest.components)
+    return release.documents | (
         {PARTIAL: "".join(f"{name}\n" for name in held).encode()} if is_partial else {}
     )
 

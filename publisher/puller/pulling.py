@@ -9,7 +9,6 @@ from pathlib import Path
 from publisher import events
 from publisher.artifact.documents import LEDGER, decode
 from publisher.artifact.ledger import Ledger
-from publisher.artifact.reading import select_components
 from publisher.artifact.signing import RequiredSigner
 from publisher.artifact.summary import Summary
 from publisher.artifact.verification import refuse
@@ -17,6 +16,7 @@ from publisher.cache import cache_root, key_of
 from publisher.cache_leases import hold
 from publisher.errors import PublisherError, RecipeError, VerificationError
 from publisher.puller import choice, copies
+from publisher.puller.component_selection import components_named
 from publisher.puller.delivery import ReleaseFiles, deliver
 from publisher.registry.interface import LostFileError
 from publisher.registry.reference import Destination, Reference, release_tag
@@ -89,31 +89,31 @@ def pull_with(request: PullSettings, dry_run: bool = False) -> Pulled:
 def _fulfil(
     repository: Repository, reference: Reference, request: PullSettings, offline: bool, dry_run: bool
 ) -> Pulled:
-    edition, home = (_from_copy if offline else _from_registry)(repository, reference, request)
-    manifest = edition.manifest
-    components = select_components(manifest, request.components)
+    release, home = (_from_copy if offline else _from_registry)(repository, reference, request)
+    manifest = release.manifest
+    components = components_named(manifest, request.components)
     if request.signer:
-        require_name(manifest, repository.model, edition.tag)
-        request.signer.check(edition.documents, edition.name, offline=offline)
+        require_name(manifest, repository.model, release.tag)
+        request.signer.check(release.documents, release.name, offline=offline)
     if request.runnable and (why := choice.obstacle_to(manifest)):
-        raise PublisherError(f"{edition.name} cannot run on this machine. {why}")
+        raise PublisherError(f"{release.name} cannot run on this machine. {why}")
 
     def before_download() -> None:
         if why := choice.obstacle_to(manifest):
-            events.notice(f"{edition.name} cannot run on this machine, and is pulled all the same. {why}")
+            events.notice(f"{release.name} cannot run on this machine, and is pulled all the same. {why}")
 
     folder = (home if request.output is None else Path(request.output).expanduser()).resolve()
     if request.output is None:
         hold(home)
-    components, fetched = deliver(edition, folder, components, before_download, dry_run)
+    components, fetched = deliver(release, folder, components, before_download, dry_run)
     if request.output is None and not dry_run:
         with suppress(OSError):
             os.utime(folder)  # `clean cache --unused` goes by this.
-    ledger = decode(Ledger, edition.documents[LEDGER], LEDGER)
+    ledger = decode(Ledger, release.documents[LEDGER], LEDGER)
     if not (dry_run or offline):
-        copies.remember(repository, reference, edition.tag, ledger.release, folder)
-    pinned = f"{repository}:{edition.tag}@{manifest.digest}"
-    return Pulled(folder, pinned, edition.tag, ledger.current, manifest.digest, components, fetched, offline)
+        copies.remember(repository, reference, release.tag, ledger.release, folder)
+    pinned = f"{repository}:{release.tag}@{manifest.digest}"
+    return Pulled(folder, pinned, release.tag, ledger.current, manifest.digest, components, fetched, offline)
 
 
 def _choose(repository: Repository, summaries: dict[str, Summary]) -> str:

@@ -31,7 +31,7 @@ class Index(Record):
     @field_validator("variants", mode="before")
     @classmethod
     def _those_understood(cls, variants: object) -> dict[str, Listed]:
-        """A newer publisher may list a kind of variant that this one does not know."""
+        """Drop the lines that cannot be read. Their variants are then read from their branches."""
         understood = {}
         for tag, entry in variants.items() if isinstance(variants, dict) else ():
             with contextlib.suppress(ValidationError):

@@ -9,7 +9,7 @@ from publisher.artifact.documents import CARD, encode
 from publisher.artifact.manifest import Manifest
 from publisher.errors import RegistryError
 from publisher.registry.branch import attempts, uploads_of
-from publisher.registry.index import INDEX, Index
+from publisher.registry.index import INDEX
 from publisher.registry.interface import MAIN, ConflictError
 from publisher.registry.repository import Repository
 
@@ -84,6 +84,7 @@ def _outdated(
         events.notice(
             f"{repository} has a card of its own on main, which is kept; --replace-card replaces it."
         )
-    if (updated := Index(aliases=live, overview=overview, variants=listing)) != index:
+    updated = index.model_copy(update={"aliases": live, "overview": overview, "variants": listing})
+    if updated != index:
         files[INDEX] = encode(updated)
     return files
