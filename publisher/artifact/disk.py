@@ -1,8 +1,9 @@
-"""Files on disk: reading in pieces, listing, and knowing beforehand that there is room."""
+"""Files on disk: reading in pieces, cloning, listing, and knowing beforehand that there is room."""
 
 import os
 import shutil
 import stat
+import sys
 from collections.abc import Generator
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from publisher.units import format_size
 
 # Small enough to stay in the CPU's cache between reading, hashing and writing.
 CHUNK_SIZE = 2**20
+# Linux's request for a reflink, which Python names only from 3.12 on.
+_FICLONE = 0x40049409
 
 
 def chunks_of(path: Path, offset: int = 0) -> Generator[bytes, None, None]:
@@ -18,6 +21,23 @@ def chunks_of(path: Path, offset: int = 0) -> Generator[bytes, None, None]:
         file.seek(offset)
         while chunk := file.read(CHUNK_SIZE):
             yield chunk
+
+
+def try_reflink(source: Path, target: Path) -> bool:
+    """Make `target` a file of its own that shares the source's blocks, and tell whether that worked.
+
+    Btrfs, XFS and ZFS can, in no time and with no space. Elsewhere the target is left empty or untouched.
+    """
+    if sys.platform != "linux":
+        return False
+    import fcntl
+
+    try:
+        with source.open("rb") as original, target.open("wb") as clone:
+            fcntl.ioctl(clone, _FICLONE, original.fileno())
+    except OSError:
+        return False
+    return True
 
 
 def files_in(folder: Path) -> set[str]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from publisher import events
 from publisher.artifact.bundle import Bundle
 from publisher.artifact.checksums import entry_of, has_content, sha256sums
-from publisher.artifact.disk import files_in, require_space
+from publisher.artifact.disk import files_in, is_real_file, require_space, try_reflink
 from publisher.artifact.documents import (
     CARD,
     CHECKSUMS,
@@ -24,7 +24,7 @@ from publisher.artifact.documents import (
     encode,
 )
 from publisher.artifact.ledger import Ledger
-from publisher.artifact.manifest import Manifest
+from publisher.artifact.manifest import FileEntry, Manifest
 from publisher.artifact.reading import read_document, read_manifest, unlisted_files
 from publisher.artifact.staging import Staging, copy_access, staging
 from publisher.errors import PublisherError, VerificationError
@@ -122,30 +122,41 @@ def replacing(destination: Path, model: str) -> Iterator[Staging]:
 
 
 def write_artifact(bundle: Bundle, card: str, stage: Staging) -> None:
-    """The destination is the old folder or the new one, never a mixture.
+    """Write the bundle to the stage's destination, which is the old folder or the new one, never a mixture.
 
-    Files that lie in the stage's workshop or in the old folder are moved. Others are copied.
+    Files that lie in the stage's workshop or in the old folder are moved. Others are copied, and so is a
+    file for each further path that it has.
     """
     manifest = bundle.manifest
     entries = manifest.files | manifest.card_files
     files = {path: content for path, content in bundle.contents.items() if isinstance(content, Path)}
-    kept = {path for path, file in files.items() if file == stage.previous / path}
-    moved = {path for path, file in files.items() if file.is_relative_to(stage.workshop)}
-    written = {path: entry.size for path, entry in entries.items() if path not in kept | moved}
+    kept = {path for path, file in files.items() if _is_in_place(stage.previous, path, file, entries[path])}
+    moved = {file: path for path, file in files.items() if file.is_relative_to(stage.workshop)}
+    written = {path: entry.size for path, entry in entries.items() if path not in {*kept, *moved.values()}}
     require_space(stage.folder, sum(written.values()))
+    # Where each file is in the stage. A copy of that can share its blocks, wherever the cache lies.
+    staged = {file: file.rename(stage.place(path)) for file, path in moved.items()}
     with events.step(f"Writing {manifest.name}:{manifest.tag}", sum(written.values())) as advance:
         for path, size in written.items():
-            content = bundle.contents[path]
+            content, target = bundle.contents[path], stage.place(path)
             if isinstance(content, bytes):
-                stage.place(path).write_bytes(content)
+                target.write_bytes(content)
             else:
-                shutil.copyfile(content, stage.place(path))
+                source = staged.get(content, content)
+                if not try_reflink(source, target):
+                    shutil.copyfile(source, target)
+                staged[content] = target
             advance(size)
-    for path in moved:
-        files[path].rename(stage.place(path))
     if stage.workshop.exists():
         shutil.rmtree(stage.workshop)
     documents = documents_of(manifest, card) | {CARD: _sealed(card.encode(), encode(manifest))}
     for name, data in documents.items():
         stage.place(name).write_bytes(data)
     hand_over(stage, manifest.name, kept)
+
+
+def _is_in_place(previous: Path, path: str, file: Path, entry: FileEntry) -> bool:
+    """Tell whether the old folder has this file at this path: the file itself, or its copy of it."""
+    old = previous / path
+    is_copy = file.is_relative_to(previous) and file != old
+    return is_real_file(old) and has_content(old, entry) if is_copy else file == old

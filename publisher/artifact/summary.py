@@ -2,6 +2,7 @@
 
 from typing import Self
 
+from publisher.artifact.equal_files import distinct_size
 from publisher.artifact.manifest import LICENSE_FIELDS, Manifest, Record, VariantRecord
 from publisher.cache import key_of
 
@@ -11,7 +12,8 @@ STAND_IN = "the CPU as a stand-in"
 class Summary(Record):
     """A variant in brief.
 
-    `checked_on` names where its checks ran. `origins` is equal for variants of one lineage and licence.
+    `size` is that of its download. `checked_on` names where its checks ran. `origins` is equal for variants
+    of one lineage and licence.
     """
 
     tag: str
@@ -30,7 +32,7 @@ class Summary(Record):
             tag=manifest.tag,
             variant=manifest.variant,
             components=tuple(manifest.components),
-            size=sum(entry.size for entry in manifest.files.values()),
+            size=distinct_size(manifest.files.values()),
             minimum_onnxruntime=manifest.minimum_onnxruntime,
             repacked=manifest.repacked,
             checked_on=tuple(sorted({check.provider if check.native else STAND_IN for check in checks})),

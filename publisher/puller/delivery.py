@@ -17,6 +17,7 @@ from publisher.artifact.documents import (
     decode,
     parse_manifest,
 )
+from publisher.artifact.equal_files import distinct_size
 from publisher.artifact.ledger import Ledger
 from publisher.artifact.manifest import FileEntry, Manifest
 from publisher.artifact.reading import files_for, held_components, read_document, read_manifest
@@ -68,23 +69,23 @@ def deliver(
     before_download: Callable[[], None],
     dry_run: bool,
 ) -> tuple[tuple[str, ...], int]:
-    """The components that the folder then holds, and the bytes that it lacked."""
+    """Bring the folder to the release. Gives the components that it then holds, and the bytes it lacked."""
     manifest = release.manifest
     # A read-only folder can be verified, and needs no lock for that.
     if dry_run or is_read_only(folder):
         wanted = _with_held(folder, manifest, wanted)
         files = files_for(manifest, wanted)
-        lacked = sum(files[path].size for path in files.keys() - _intact(folder, files, release.name))
+        intact = _intact(folder, files, release.name)
         if dry_run:
             before_download()
-        elif lacked or not _is_finished(folder, manifest, files, _documents(release, wanted)):
+        elif files.keys() - intact or not _is_finished(folder, manifest, files, _documents(release, wanted)):
             raise PublisherError(
                 f"{folder} does not hold {release.name} as it is published, and is "
                 "read-only. Name a folder that can be written with -o."
             )
         else:
             refuse(release.name, unsafe_graphs({path: folder / path for path in files}, manifest))
-        return wanted, lacked
+        return wanted, _lacking_size(files, intact)
 
     with staging(folder, key_of(manifest.digest, wanted, sorted(release.documents))) as stage:
         wanted = _with_held(folder, manifest, wanted)
@@ -93,7 +94,8 @@ def deliver(
         lacking = {path: entry for path, entry in files.items() if path not in intact}
         if lacking:
             before_download()
-            fetch(release.name, lacking, release.stream, stage.folder, copies.donors())
+            donors = copies.donors() | {files[path].sha256: [stage.previous / path] for path in intact}
+            fetch(release.name, lacking, release.stream, stage.folder, donors)
         places = {path: (stage.previous if path in intact else stage.folder) / path for path in files}
         if unsafe := unsafe_graphs(places, manifest):
             shutil.rmtree(stage.folder)
@@ -104,7 +106,12 @@ def deliver(
             for path in files_in(stage.folder) - lacking.keys() - documents.keys():
                 (stage.folder / path).unlink()  # An earlier run's, and not verified by this one.
             hand_over(stage, manifest.name, intact)
-    return wanted, sum(entry.size for entry in lacking.values())
+    return wanted, _lacking_size(files, intact)
+
+
+def _lacking_size(files: dict[str, FileEntry], intact: set[str]) -> int:
+    """Count the bytes of the contents that the folder has under no path, each once."""
+    return distinct_size(set(files.values()) - {files[path] for path in intact})
 
 
 def _documents(release: ReleaseFiles, held: tuple[str, ...]) -> dict[str, bytes]:

@@ -26,7 +26,7 @@ from publisher.registry.transfer import compare_tree, stream_of
 
 @dataclass(frozen=True)
 class Pulled:
-    """`reference` pins the release. `fetched` counts the bytes that the folder lacked."""
+    """`reference` pins the release. `fetched` counts the bytes that the folder lacked, equal files once."""
 
     path: Path
     reference: str

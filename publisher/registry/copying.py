@@ -8,6 +8,7 @@ from typing import Literal
 
 from publisher import events
 from publisher.artifact.documents import CARD, LEDGER
+from publisher.artifact.equal_files import paths_by_content
 from publisher.artifact.ledger import NAMESPACE_MARK
 from publisher.artifact.signing import RequiredSigner
 from publisher.artifact.verification import refuse, unsafe_graphs
@@ -85,7 +86,7 @@ def _foreseen(source: Snapshot, repository: Repository) -> Copied:
 
 
 def _copy_release(source: Snapshot, repository: Repository) -> Copied:
-    """Fetches only the files that the destination's branch lacks, and keeps them only until they are sent."""
+    """Copy one release. Only what the destination's branch lacks is fetched, and kept until it is sent."""
     manifest, documents = source.manifest, source.documents()
     refuse(source, compare_tree(source))
     del documents[LEDGER]
@@ -98,9 +99,11 @@ def _copy_release(source: Snapshot, repository: Repository) -> Copied:
     files = folder / manifest.digest.removeprefix("sha256:")
 
     def contents(paths: Collection[str]) -> Mapping[str, Path]:
-        fetched = {path: files / path for path in paths}
+        # Equal files are fetched once, and that one file is offered for each of their paths.
+        groups = paths_by_content({path: source.files[path] for path in paths})
+        fetched = {path: files / equal[0] for equal in groups.values() for path in equal}
         if paths:
-            fetch(source, {path: source.files[path] for path in paths}, stream_of(source), files, {})
+            fetch(source, {equal[0]: entry for entry, equal in groups.items()}, stream_of(source), files, {})
             refuse(source, unsafe_graphs(fetched, manifest))
         return fetched
 

@@ -19,6 +19,7 @@ from huggingface_hub import (
 )
 from huggingface_hub.errors import HfHubHTTPError
 
+from publisher.artifact.equal_files import distinct_size
 from publisher.artifact.parallel import map_in_threads
 from publisher.errors import RegistryError
 from publisher.registry import hub_upload
@@ -146,7 +147,7 @@ class HubRegistry(Registry):
         additions = {
             path: hub_upload.Addition(path, one) for path, one in changes.items() if isinstance(one, Upload)
         }
-        with upload_step(model, branch, sum(one.entry.size for one in additions.values())) as advance:
+        with upload_step(model, branch, distinct_size(one.entry for one in additions.values())) as advance:
             hub_upload.send(self._api, repo, branch, list(additions.values()), advance)
         operations: list[CommitOperation] = [
             CommitOperationCopy(path, path, change.commit)

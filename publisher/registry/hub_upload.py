@@ -25,6 +25,7 @@ from huggingface_hub.utils import (
 from huggingface_hub.utils._runtime import is_xet_available
 
 from publisher import events
+from publisher.artifact.manifest import FileEntry
 from publisher.artifact.parallel import Advance, Workers, stop_if_asked
 from publisher.errors import RegistryError
 from publisher.registry.hub_calls import call
@@ -92,16 +93,21 @@ def choose_transfers(repo: str, branch: str, additions: Sequence[CommitOperation
 
 
 def send(api: HfApi, repo: str, branch: str, additions: Sequence[Addition], advance: Advance) -> None:
-    """One file after another, so that a failure loses one of them at most."""
+    """Upload the files in turn, so that a failure loses one of them at most. Equal files go up once."""
     for addition in additions:
         if addition.upload_info.size != addition.entry.size:
             raise changed_since_build(addition.path_in_repo)
     choose_transfers(repo, branch, additions)
     action = f"upload to {repo}:{branch}"
     held = _held_already(repo, branch, additions) if is_xet_available() else set()
+    first_with: dict[FileEntry, Addition] = {}
     for addition in additions:
-        addition.advance = advance
-        if addition._upload_mode == "lfs" and addition.entry.sha256 in held:
+        first = first_with.setdefault(addition.entry, addition)
+        if first is addition:
+            addition.advance = advance
+        if first._is_uploaded and first._upload_mode == addition._upload_mode:
+            addition._xet_hash, addition._is_uploaded = first._xet_hash, True
+        elif addition._upload_mode == "lfs" and addition.entry.sha256 in held:
             addition._is_uploaded = True
         elif addition._upload_mode != "regular" and is_xet_available():
             _send_through_xet(repo, branch, addition, action)

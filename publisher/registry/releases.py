@@ -9,6 +9,7 @@ from typing import Literal
 
 from publisher.artifact.checksums import entry_of
 from publisher.artifact.documents import LEDGER
+from publisher.artifact.equal_files import distinct_size
 from publisher.artifact.ledger import Ledger, Release
 from publisher.artifact.manifest import Manifest
 from publisher.errors import RegistryError, VerificationError
@@ -99,7 +100,7 @@ def _new_release(number: int, manifest: Manifest) -> Release:
     return Release(
         number=number,
         digest=manifest.digest,
-        size=sum(entry.size for entry in manifest.files.values()),
+        size=distinct_size(manifest.files.values()),
         created=datetime.now(UTC).replace(microsecond=0),
         build_keys=(manifest.build_key,),
     )

@@ -10,8 +10,9 @@ from typing import BinaryIO
 
 from publisher import events
 from publisher.artifact.checksums import entry_of, sha256sums
-from publisher.artifact.disk import chunks_of, require_space
+from publisher.artifact.disk import chunks_of, require_space, try_reflink
 from publisher.artifact.documents import CHECKSUMS, LEDGER
+from publisher.artifact.equal_files import paths_by_content
 from publisher.artifact.manifest import FileEntry
 from publisher.artifact.parallel import Advance, for_each_file, reported
 from publisher.artifact.verification import Difference, Report, compare_content, refuse, unsafe_graphs
@@ -22,6 +23,8 @@ Stream = Callable[[str, int], Generator[bytes, None, None]]
 
 # The Hub puts this in every repository, and adds to it by itself.
 ATTRIBUTES = ".gitattributes"
+# Copying less than this, such as a tokenizer, is over before a line of progress could be read.
+_COPY_WORTH_A_STEP = 16 * 2**20
 
 
 def stream_of(snapshot: Snapshot) -> Stream:
@@ -53,26 +56,57 @@ def fetch(
     folder: Path,
     donors: Mapping[str, Sequence[Path]],
 ) -> None:
-    """Complete the files in `folder`. `donors` are local files, by SHA-256, that may spare a download."""
+    """Complete and verify the files in `folder`. Of equal files, one is fetched and then copied.
 
-    def one(path: str) -> Difference | None:
-        target, entry = folder / path, files[path]
-        target.parent.mkdir(parents=True, exist_ok=True)
-        sources: list[Callable[[int], Generator[bytes, None, None]]] = [
-            functools.partial(chunks_of, donor) for donor in donors.get(entry.sha256, ()) if donor.is_file()
-        ]
+    `donors` are local files, by SHA-256, that may spare a download.
+    """
+    # The path that an interrupted run got furthest with is the one to fetch.
+    original_of = {
+        entry: max(paths, key=lambda path: _size_of(folder / path))
+        for entry, paths in paths_by_content(files).items()
+    }
+    originals = {path: entry for entry, path in original_of.items()}
+    duplicates = {path: entry for path, entry in files.items() if path not in originals}
+
+    def fetch_original(path: str) -> Difference | None:
+        local = [donor for donor in donors.get(files[path].sha256, ()) if donor.is_file()]
         # Twice, since what an interrupted run left may be wrong, and so may one transfer.
-        sources += [functools.partial(stream, path)] * 2
-        for source in sources:
-            if (difference := _complete(target, path, entry, source, advance)) is None:
-                return None
-            target.unlink()
-        return difference
+        return _obtain(folder, path, files[path], [*local, stream, stream], advance)
 
-    size = sum(entry.size for entry in files.values())
-    require_space(folder, size - sum(_size_of(folder / path) for path in files))
-    with events.step(f"Fetching {subject}", size) as advance:
-        refuse(subject, filter(None, for_each_file(one, files)))
+    def copy_original(path: str) -> Difference | None:
+        original = folder / original_of[files[path]]
+        return _obtain(folder, path, files[path], [original, original], advance)
+
+    require_space(folder, sum(entry.size - _size_of(folder / path) for path, entry in files.items()))
+    with events.step(f"Fetching {subject}", sum(entry.size for entry in originals.values())) as advance:
+        refuse(subject, filter(None, for_each_file(fetch_original, originals)))
+    with _copy_step(subject, sum(entry.size for entry in duplicates.values())) as advance:
+        refuse(subject, filter(None, for_each_file(copy_original, duplicates)))
+
+
+def _copy_step(subject: object, size: int) -> contextlib.AbstractContextManager[Advance]:
+    if size < _COPY_WORTH_A_STEP:
+        return contextlib.nullcontext(lambda _: None)
+    return events.step(f"Copying the equal files of {subject}", size)
+
+
+def _obtain(
+    folder: Path, path: str, entry: FileEntry, sources: Sequence[Path | Stream], advance: Advance
+) -> Difference | None:
+    """Complete a file from each source in turn until it is right, or else give the last difference."""
+    target = folder / path
+    target.parent.mkdir(parents=True, exist_ok=True)
+    for source in sources:
+        if isinstance(source, Path):
+            if not _size_of(target):
+                try_reflink(source, target)
+            rest = functools.partial(chunks_of, source)
+        else:
+            rest = functools.partial(source, path)
+        if (difference := _complete(target, path, entry, rest, advance)) is None:
+            return None
+        target.unlink()
+    return difference
 
 
 def _size_of(file: Path) -> int:
