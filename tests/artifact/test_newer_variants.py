@@ -198,7 +198,10 @@ def test_running_it_asks_for_a_newer_publisher_before_any_download(hub_site, var
     release_future(hub_site, variant=variant, denoiser=denoiser)
     message = f"It needs a newer publisher for {unknown}: upgrade publisher."
     assert message in hub_site.run("pull", "acme/demo:new", "--runnable", status=1).stderr
-    assert message in hub_site.run("generate", "acme/demo:new", "--prompt", "a fox", status=1).stderr
+    assert (
+        message
+        in hub_site.run("generate", "acme/demo:new", "--prompt", "a fox", "-o", "a.png", status=1).stderr
+    )
     assert hub_site.hub.requests("download") == []
     with pytest.raises(PublisherError, match=message):
         publisher.load_pipeline(hub_site.pull(":new"))
