@@ -14,7 +14,7 @@ from publisher.artifact.verification import refuse, verify_folder
 from publisher.cache_leases import Lease
 from publisher.errors import PublisherError, require_extra
 from publisher.families.family import Task
-from publisher.puller.choice import obstacle_to
+from publisher.puller.choice import obstacle_to, version_obstacle
 from publisher.puller.pulling import pull
 from publisher.recipe import vocabulary
 
@@ -53,7 +53,8 @@ def open_model(
     reference = f"{namespace}{manifest.name}:{manifest.tag}@{manifest.digest}"
     model = Model(folder.resolve(), manifest, held_components(folder, manifest), reference, device)
     weakref.finalize(model, lease.end)
-    if cause := (model.device_obstacle() if device else obstacle_to(manifest)):
+    cause = version_obstacle(manifest, uses_own_target=False) if device else obstacle_to(manifest)
+    if cause := cause or (device and model.device_obstacle()):
         raise PublisherError(f"{manifest.name}:{manifest.tag} cannot run on this machine. {cause}")
     if is_folder:
         # A damaged weight loads in silence. A file that someone put beside the artifact's does no harm.

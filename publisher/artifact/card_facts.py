@@ -3,6 +3,7 @@
 from functools import cached_property
 
 from publisher.artifact.card_markdown import TEMPLATES, Markdown, code, link, text
+from publisher.artifact.equal_files import distinct_size
 from publisher.artifact.manifest import CheckResult, Manifest, Origin, Port
 from publisher.artifact.summary import STAND_IN, Summary
 from publisher.artifact.tasks import is_xl, own_task, task_obstacle
@@ -137,7 +138,7 @@ class Facts(RowFacts):
 
     def size_of(self, component: str | None = None) -> int:
         prefix = f"{component}/" if component else ""
-        return sum(entry.size for path, entry in self.manifest.files.items() if path.startswith(prefix))
+        return distinct_size(entry for path, entry in self.manifest.files.items() if path.startswith(prefix))
 
     @property
     def checks(self) -> dict[str, CheckResult]:

@@ -1,6 +1,5 @@
 """Reading an artifact's folder."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from publisher.artifact.disk import files_in
@@ -13,9 +12,7 @@ from publisher.artifact.documents import (
 )
 from publisher.artifact.manifest import FileEntry, Manifest
 from publisher.cache_entries import LITTER
-from publisher.errors import PublisherError, VerificationError
-from publisher.families.components import NETWORK_OF
-from publisher.recipe.names import choices_hint
+from publisher.errors import VerificationError
 
 
 def read_document(folder: Path, name: str) -> bytes | None:
@@ -39,20 +36,6 @@ def held_components(folder: Path, manifest: Manifest) -> tuple[str, ...]:
     """All of the manifest's components, or those that a partial pull fetched."""
     marker = read_document(folder, PARTIAL)
     return tuple(name for name in manifest.components if marker is None or name.encode() in marker.split())
-
-
-def select_components(manifest: Manifest, names: str | Sequence[str]) -> tuple[str, ...]:
-    """All of them if none is named. `vae` is both of its halves."""
-    chosen: set[str] = set()
-    for name in [names] if isinstance(names, str) else names:
-        matches = {one for one, network in NETWORK_OF.items() if name.lower() in (one, network)} & {
-            *manifest.components
-        }
-        if not matches:
-            hint = choices_hint(name, manifest.components)
-            raise PublisherError(f"{manifest.name}:{manifest.tag} has no component {name}. {hint}")
-        chosen |= matches
-    return tuple(name for name in manifest.components if name in chosen or not chosen)
 
 
 def files_for(manifest: Manifest, components: tuple[str, ...]) -> dict[str, FileEntry]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from publisher import schedulers
 from publisher.artifact.bundle import Bundle
 from publisher.artifact.checksums import digest_of, entry_of
-from publisher.artifact.manifest import LICENSE_FIELDS, Lineage, Manifest
+from publisher.artifact.manifest import LICENSE_FIELDS, Lineage, Manifest, SamplingRecord, VariantRecord
 from publisher.build_key import build_key, tools_for
 from publisher.builder.built_component import make_component
 from publisher.builder.pipeline_files import component_config, left_out, pipeline_files
@@ -84,7 +84,7 @@ class Bundler:
             build_key=build_key(recipe, tag, lineage, check),
             family=checkpoint.family,
             pipeline=checkpoint.index["_class_name"] if checkpoint.index else None,
-            variant=variant,
+            variant=VariantRecord.of(variant),
             lineage=lineage,
             tools=tools_for(recipe, tag),
             check=check,
@@ -94,7 +94,7 @@ class Bundler:
             repacked=isinstance(checkpoint, OnnxCheckpoint),
             scheduler=schedulers.name_of(json.loads(small[SCHEDULER_FILE])) if checkpoint.index else None,
             scheduler_class=checkpoint.index["scheduler"][1] if checkpoint.index else None,
-            sampling=checkpoint.sampling,
+            sampling=SamplingRecord.of(checkpoint.sampling),
             tokens=checkpoint.tokens,
             notes=checkpoint.notes,
             files=dict(sorted(files.items())),

@@ -37,7 +37,7 @@ def coarsest_precision(manifest: Manifest) -> Precision:
     # Pictures are drawn with a provider's usual options, under which CUDA multiplies fp32 with fp16's digits.
     if variant.precision == "fp16" or (target.exact_options and gate.runs_natively(target, converted=False)):
         used.add("fp16")
-    return max(used, key=gate.TOLERANCES.__getitem__)
+    return max((one for one in gate.TOLERANCES if one in used), key=gate.TOLERANCES.__getitem__)
 
 
 def source_key(job: VariantBuild, manifest: Manifest) -> str:

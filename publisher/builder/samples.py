@@ -14,7 +14,7 @@ from PIL import Image
 from publisher import events, memos
 from publisher.artifact.bundle import Bundle
 from publisher.artifact.checksums import entry_of
-from publisher.artifact.manifest import SampleRecord
+from publisher.artifact.manifest import SampleRecord, SampleSettingsRecord
 from publisher.builder.drawing_check import coarsest_precision, drawing_task, source_key, variant_key
 from publisher.builder.variant_build import VariantBuild
 from publisher.cache import key_of
@@ -143,7 +143,7 @@ def with_samples(bundle: Bundle, samples: tuple[Sample, ...], job: VariantBuild)
             pngs |= {"original": _png(request.image)} if request.image else {}
             paths = {role: f"samples/{number}-{role}.png" for role in pngs}
             files |= {path: pngs[role] for role, path in paths.items()}
-            public = sample.model_copy(update={"image": None, "steps": request.steps})
+            public = SampleSettingsRecord.of(sample.model_copy(update={"steps": request.steps}))
             records.append(SampleRecord(sample=public, psnr=round(psnr, 1), ran_on=model.ran_on, **paths))
     update = {"samples": tuple(records), "card_files": {path: entry_of(png) for path, png in files.items()}}
     return Bundle(manifest.model_copy(update=update), {**bundle.contents, **files})

@@ -5,14 +5,20 @@ import functools
 from pathlib import Path
 
 import xxhash
+from pydantic import BaseModel
 
+from publisher import memos
 from publisher.artifact.checksums import entry_of
 from publisher.artifact.documents import CARD, MANIFEST, encode
 from publisher.artifact.manifest import LICENSE_FIELDS, FileEntry, Manifest
-from publisher.cache import cache_area, cache_root, key_of
+from publisher.cache import key_of
 from publisher.planner.selection import SelectedModel
 
 CARDS = "cards"
+
+
+class _RenderedCard(BaseModel):
+    sha256: str
 
 
 def card_of(model: SelectedModel, manifest: Manifest, repo_id: str | None) -> str:
@@ -25,14 +31,17 @@ def own_card(model: SelectedModel, manifest: Manifest) -> str:
     """The card for the model's own repository."""
     card = card_of(model, manifest, model.repository.registry.repo_id(manifest.name))
     with contextlib.suppress(OSError):
-        (cache_area(CARDS) / _fact(model, manifest, entry_of(card.encode()))).touch()
+        memos.remember(
+            CARDS, _card_key(model, manifest), _RenderedCard(sha256=entry_of(card.encode()).sha256)
+        )
     return card
 
 
 def is_own_card(model: SelectedModel, manifest: Manifest, published: FileEntry | None) -> bool:
     """Importing Jinja and compiling a template is a third of a plan's time, so what it gave is noted."""
     with contextlib.suppress(OSError):
-        if published and (cache_root() / CARDS / _fact(model, manifest, published)).exists():
+        known = memos.recall(CARDS, _card_key(model, manifest), _RenderedCard)
+        if published and known and known.sha256 == published.sha256:
             return True
     return entry_of(own_card(model, manifest).encode()) == published
 
@@ -50,14 +59,12 @@ def description_of(model: SelectedModel, manifest: Manifest) -> tuple[Manifest, 
     return manifest, documents | {CARD: own_card(model, manifest).encode()}
 
 
-def _fact(model: SelectedModel, manifest: Manifest, card: FileEntry) -> str:
-    """A name for the statement that these inputs give this card."""
+def _card_key(model: SelectedModel, manifest: Manifest) -> str:
+    """Name all that the card depends on."""
     settings = model.recipe.card
     template = settings.template.read_bytes().hex() if settings.template else None
     repo_id = model.repository.registry.repo_id(manifest.name)
-    return key_of(
-        _code(), manifest.model_dump_json(), settings.text, settings.tags, template, repo_id, card.sha256
-    )
+    return key_of(_code(), manifest.model_dump_json(), settings.text, settings.tags, template, repo_id)
 
 
 @functools.cache

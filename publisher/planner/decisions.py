@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from publisher import build_key
 from publisher.artifact.documents import CARD
-from publisher.artifact.manifest import Lineage, Manifest
+from publisher.artifact.manifest import Lineage, Manifest, VariantRecord
 from publisher.artifact.signing import Signer
 from publisher.cache import key_of
 from publisher.errors import PublisherError, RegistryError, VerificationError
@@ -110,12 +110,16 @@ def inputs_of(model: SelectedModel, tag: str, lineage: Lineage, check: CheckLeve
     }
 
 
+def _check_level(manifest: Manifest) -> CheckLevel:
+    """Give the level of its checks. One that only a newer publisher knows proves nothing to this one."""
+    return next((level for level in _LEVELS if level == manifest.check), "none")
+
+
 def _has_same_inputs(model: SelectedModel, head: Snapshot, lineage: Lineage) -> bool:
     """Whether the recipe still gives the published build key, the level of its checks aside."""
     try:
-        return head.manifest.build_key == build_key.build_key(
-            model.recipe, head.tag, lineage, head.manifest.check
-        )
+        level = _check_level(head.manifest)
+        return head.manifest.build_key == build_key.build_key(model.recipe, head.tag, lineage, level)
     except VerificationError:
         return False
 
@@ -171,8 +175,9 @@ def _what_changed(model: SelectedModel, head: Snapshot, lineage: Lineage, check:
         fields = manifest.model_dump(mode="json", include={"lineage", "variant", "tools", "check"})
         return {**fields.pop("lineage"), **fields.pop("variant"), **fields}
 
-    level = max(check, head.manifest.check, key=_LEVELS.index)
-    wanted = {"lineage": lineage, "variant": model.recipe.variants[head.tag], "check": level}
+    level = max(check, _check_level(head.manifest), key=_LEVELS.index)
+    variant = VariantRecord.of(model.recipe.variants[head.tag])
+    wanted = {"lineage": lineage, "variant": variant, "check": level}
     after = head.manifest.model_copy(update=wanted | {"tools": build_key.tools_for(model.recipe, head.tag)})
     changes = changes_between(facts(head.manifest), facts(after))
     told = [

@@ -9,6 +9,7 @@ import pytest
 from huggingface_hub import constants
 
 from publisher import events
+from publisher.artifact.card_facts import Facts
 from publisher.artifact.documents import documents_of
 from publisher.artifact.replacement import replacing, write_artifact
 from publisher.artifact.summary import Summary
@@ -143,6 +144,10 @@ def test_a_copy_fetches_and_sends_them_once(site, hub, weights_served):
         == hub.read("mirror/demo", CONTROLNET, "fp32-cpu")
         == WEIGHTS
     )
+
+
+def test_the_card_counts_them_once():
+    assert Facts(make_bundle(contents=CONTENTS).manifest, None).size_of() == DOWNLOAD
 
 
 def interrupt_a_pull(site):

@@ -210,3 +210,15 @@ def test_running_it_asks_for_a_newer_publisher_before_any_download(hub_site, var
 def test_a_new_precision_alone_does_not_keep_it_from_running(folder_site):
     release_future(folder_site, variant={"precision": "fp99", "sparsity": "2:4"}, denoiser="unet")
     assert read_manifest(folder_site.pull(":new", runnable=True)).variant.precision == "fp99"
+
+
+def test_naming_a_device_does_not_make_it_run(folder_site):
+    release_future(folder_site, variant={})
+    with pytest.raises(PublisherError, match="newer publisher for the component 'dreamer'"):
+        publisher.load_pipeline(folder_site.pull(":new"), device="cpu")
+
+
+def test_a_recipe_for_its_tag_is_planned_as_a_build(folder_site):
+    release_future(folder_site, tag="fp32-cpu")
+    outcome = folder_site.publish(dry_run=True)
+    assert (outcome.status, outcome.detail[:6]) == ("planned", "build:")

@@ -166,7 +166,7 @@ def test_a_repacking_fault_fails_the_check(copy, build, monkeypatch, empty_cache
         adopted.tensors[first], adopted.tensors[second] = adopted.tensors[second], adopted.tensors[first]
         return adopted
 
-    monkeypatch.setattr(repacking_build, "adopt", swapping)
+    monkeypatch.setattr(repacking_build, "read_foreign_graph", swapping)
     with pytest.raises(CheckError, match="differs from the source"):
         build(copy, components=["vae_decoder"])
 

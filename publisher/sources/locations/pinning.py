@@ -5,7 +5,7 @@ from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from publisher.artifact.manifest import AppliedEmbedding, AppliedLora, Lineage, Origin
+from publisher.artifact.manifest import AppliedEmbedding, AppliedLora, Lineage, Origin, SamplingRecord
 from publisher.cache import key_of
 from publisher.errors import SourceError
 from publisher.families.known import FAMILIES, FAMILY_BY_SHA256
@@ -39,7 +39,7 @@ def pin(recipe: Recipe) -> Lineage:
             ),
             clip_skip=recipe.clip_skip,
             scheduler=recipe.scheduler,
-            sampling=recipe.sampling,
+            sampling=SamplingRecord.of(recipe.sampling),
             components=recipe.components,
             safety_checker=recipe.safety_checker,
         )
