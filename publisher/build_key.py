@@ -1,46 +1,25 @@
 """Whether to build: a name for all that a variant's bytes depend on, known with no download and no torch."""
 
 import functools
-from collections.abc import Iterable
+import json
+from collections.abc import Collection, Iterable
+from dataclasses import is_dataclass
 from importlib import metadata
-from pathlib import Path
-
-import xxhash
 
 from publisher.artifact.manifest import Lineage
 from publisher.cache import key_of
+from publisher.code_hashes import code_used
 from publisher.errors import require_extra
-from publisher.recipe.spec import CheckLevel, Recipe
+from publisher.families.known import FAMILIES
+from publisher.precisions import PRECISIONS
+from publisher.recipe.spec import CheckLevel, Recipe, Variant
 from publisher.targets.providers import TARGETS
 
-_PACKAGE = Path(__file__).parent
 _TOOLS = ("publisher", "torch", "diffusers", "transformers", "tokenizers", "numpy", "onnx", "onnx-ir")
-GRAPH_CODE = ("architectures.py", "template.py", "graph", "targets")
-BUILD_CODE = (
-    *GRAPH_CODE,
-    "families",
-    "schedulers.py",
-    "builder",
-    "checks",
-    "quantization",
-    "inspection",
-    "runtime",
-    "sources",
-    "weights",
-)
 # Each of these installs the one `onnxruntime` module.
 _RUNTIMES = tuple(
     dict.fromkeys(target.package for target in TARGETS.values() if "-ep-" not in target.package)
 )
-
-
-@functools.cache
-def code_hash(*parts: str) -> str:
-    """Of these modules and packages. Read as text, so that a checkout with CRLF gives the same hash."""
-    files = sorted(path for part in parts for path in (*_PACKAGE.glob(f"{part}/**/*.py"), _PACKAGE / part))
-    return xxhash.xxh3_128_hexdigest(
-        "".join(path.read_text("utf-8") for path in files if path.is_file()).encode()
-    )
 
 
 @functools.cache
@@ -69,17 +48,61 @@ def tools_for(recipe: Recipe, tag: str) -> dict[str, str]:
     return tool_versions(*(["openvino"] if recipe.variants[tag].format == "openvino" else [])) | runtime
 
 
-def key_parts(recipe: Recipe, tag: str, lineage: Lineage, check: CheckLevel) -> dict[str, object]:
-    """The check level counts because a check can move modules to fp32, and is part of what is published."""
+def _features(recipe: Recipe, variant: Variant, check: CheckLevel) -> set[str]:
+    """The entries of `code_hashes.FEATURES` that the recipe alone shows to be used."""
+    is_calibrated = any(
+        PRECISIONS[name].is_calibrated for name in (variant.precision, *variant.precisions.values())
+    )
+    used = {
+        "checks": check != "none" or is_calibrated,
+        "controlnets": recipe.controlnets,
+        # A LoRA can bring its own embeddings.
+        "embeddings": recipe.embeddings or recipe.loras,
+        "int8": is_calibrated,
+        "loras": recipe.loras,
+        "openvino": variant.format == "openvino",
+        "samples": recipe.samples and check != "none",
+    }
+    return {name for name, is_used in used.items() if is_used}
+
+
+def key_parts(
+    recipe: Recipe, tag: str, lineage: Lineage, check: CheckLevel, source_parts: Collection[str]
+) -> dict[str, object]:
+    """All that the key is made from. The check level counts because a check can move modules to fp32."""
+    variant = recipe.variants[tag]
+    precisions = sorted({"fp32", variant.precision, *variant.precisions.values()})
+    families = [FAMILIES[name] for name in source_parts if name in FAMILIES]
+    data = [TARGETS[variant.target], *map(PRECISIONS.get, precisions), *families]
     return {
-        "variant": recipe.variants[tag].model_dump(mode="json"),
+        "variant": variant.model_dump(mode="json"),
         "inputs": lineage.model_dump(mode="json"),
         "settings": recipe.model_dump(mode="json", include={"shard_size", "calibration_prompts", "samples"}),
         "check": check,
         "tools": tools_for(recipe, tag),
-        "code": code_hash(*BUILD_CODE),
+        "code": [
+            code_used(frozenset({*source_parts, *_features(recipe, variant, check)})),
+            # Sets and ranges are what JSON cannot hold.
+            json.dumps(data, default=lambda each: vars(each) if is_dataclass(each) else sorted(each)),
+        ],
     }
 
 
-def build_key(recipe: Recipe, tag: str, lineage: Lineage, check: CheckLevel) -> str:
-    return key_of(key_parts(recipe, tag, lineage, check))
+def build_key(
+    recipe: Recipe, tag: str, lineage: Lineage, check: CheckLevel, source_parts: Collection[str]
+) -> str:
+    """A hash, and then `source_parts`: the family, its networks' folders, and `onnx` for an export.
+
+    Only opening the source shows those. Equal inputs have equal ones, so a plan takes them from the old key.
+    """
+    parts = sorted(source_parts)
+    return "+".join([key_of(key_parts(recipe, tag, lineage, check, parts)), *parts])
+
+
+def source_parts_of(key: str) -> list[str]:
+    return key.split("+")[1:]
+
+
+def is_current(key: str, recipe: Recipe, tag: str, lineage: Lineage, check: CheckLevel) -> bool:
+    """Whether a build would give this key again."""
+    return key == build_key(recipe, tag, lineage, check, source_parts_of(key))

@@ -41,7 +41,7 @@ _FOLDERS = {
     "archives": (f"{_KEY}|{_SHA256}", rf"{_KEY}(-{_KEY}|\.[0-9]+(\.partial)?)"),
     "components": (
         rf"{_KEY}(\.partial)?",
-        r"model\.onnx|weights(-[0-9]+-of-[0-9]+)?\.pb|openvino_model\.(xml|bin)",
+        r"(controlled_denoiser\.)?(model\.onnx|openvino_model\.(xml|bin))|weights(-[0-9]+-of-[0-9]+)?\.pb",
     ),
     "copies": (_KEY, f"{_SHA256}/.+"),
     "downloads": (_SHA256, "download|partial|lock"),

@@ -27,6 +27,24 @@ class StoredTensor:
     map: Callable[[], NDArray[Any]] | None = None
 
 
+Tensors = dict[str, StoredTensor]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """What a graph must know of the networks around it, from their configs, whether they are built or not.
+
+    `pooled_width` is that of the prompt's pooled embedding, where the denoiser takes one. `rows_per_picture`
+    counts the passes of one guided step, which run as one batch. A lone VAE has only the first field.
+    """
+
+    pixels_per_latent: int
+    prompt_length: int = 0
+    reads_hidden_states: bool = False
+    pooled_width: int | None = None
+    rows_per_picture: int = 0
+
+
 @dataclass(frozen=True)
 class Network:
     """One diffusers or transformers model.
@@ -44,11 +62,11 @@ class Network:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`networks` is keyed by the values of `families.NETWORK_OF`.
+    """`networks` has those that are to be built, by the name of their slot.
 
     `index` is diffusers' model_index.json, and None for a lone VAE. `files` holds what an artifact carries
     as it is, by relative path: scheduler/, tokenizer*/, feature_extractor/ and the licence.
-    `family` is a key of `families.FAMILIES`, where the architecture is one of them.
+    `family` is a key of `families.known.FAMILIES`, where the architecture is one of them.
 
     `originals` are the source's own tokenizer and scheduler files, for diffusers to load as the checks'
     reference. They lack the scheduler if it was changed or repaired. `added_tokens` has, for each tokenizer,
@@ -60,6 +78,7 @@ class Checkpoint:
     index: dict[str, Any] | None
     files: dict[str, bytes]
     family: str | None
+    geometry: Geometry
     sampling: Sampling = field(default_factory=Sampling)
     originals: dict[str, bytes] = field(default_factory=dict)
     added_tokens: dict[str, list[str]] = field(default_factory=dict)

@@ -1,7 +1,7 @@
 """From a reference or a folder to a model that can run here, and to a pipeline."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from os import PathLike, fspath
 from pathlib import Path
@@ -73,6 +73,7 @@ def load_pipeline(
     ref: str | PathLike[str],
     *,
     task: Task | None = None,
+    controlnets: str | Sequence[str] = (),
     scheduler: str | None = None,
     spacing: str | None = None,
     sigmas: str | None = None,
@@ -84,19 +85,24 @@ def load_pipeline(
     """A diffusers pipeline whose networks are the artifact's graphs.
 
     `ref` is an artifact's folder, or a reference to pull from `source`. `task` is "text-to-image",
-    "image-to-image" or "inpainting"; by default the one that the model was made for. `scheduler` is a name
-    such as "euler"; `spacing` and `sigmas` are as in a recipe's `sampling`. With `weighted`, prompts may hold
-    `(word:1.2)`. `device` names a target whose provider runs the graphs in place of the variant's own, or for
-    OpenVINO IR a device such as "GPU".
+    "image-to-image", "inpainting" or "editing"; by default the one that the model was made for. `controlnets`
+    names one of the artifact's ControlNets, or a list of them, and gives diffusers' pipeline for those.
+    `scheduler` is a name such as "euler"; `spacing` and `sigmas` are as in a recipe's `sampling`. With
+    `weighted`, prompts may hold `(word:1.2)`. `device` names a target whose provider runs the graphs in place
+    of the variant's own, or for OpenVINO IR a device such as "GPU".
     """
     scheduler = _chosen("scheduler", vocabulary.scheduler_name, scheduler)
     spacing = _chosen("spacing", vocabulary.spacing_name, spacing)
     sigmas = _chosen("sigmas", vocabulary.sigmas_name, sigmas)
     model = open_model(ref, source=source, device=device, offline=offline)
     task = task or own_task(model.manifest)
-    require_task(model.manifest, task, model.held)
+    require_task(
+        model.manifest, task, model.held, [controlnets] if isinstance(controlnets, str) else controlnets
+    )
     from publisher.runtime.pipelines import Choices, assemble
 
-    pipeline = assemble(model, model.components(), task, Choices(scheduler, spacing, sigmas, weighted))
+    pipeline = assemble(
+        model, model.components(), task, Choices(scheduler, spacing, sigmas, weighted), controlnets
+    )
     pipeline._artifact = model  # Its files stay in the cache for as long as it lives.
     return pipeline

@@ -270,7 +270,7 @@ def _offer(decision: Decision, bundle: Bundle, settings: _Settings) -> Offer:
         documents,
         lambda _: bundle.contents,
         signer.identity if signer else None,
-        inputs_of(model, decision.tag, decision.lineage, settings.check),
+        inputs_of(model, bundle.manifest, decision.lineage, settings.check),
         _portable_card(model, manifest),
     )
 

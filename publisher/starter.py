@@ -170,7 +170,7 @@ def _text_of(found: "Survey", name: str, folder: Path) -> str:
     if found.has_ema:
         text += "  # ema: true  # the file also has EMA weights\n"
     if family and not found.has_vae:
-        donor = "sdxl-vae" if family.name.startswith("sdxl") else "sd-vae-ft-mse"
+        donor = family.architecture.latent_space.repo.rpartition("/")[2]
         text += "# The file has no VAE.\n" + _yaml(vae=yaml.safe_load(shipped.text(donor))["source"])
     return text + _text_of_settings(found) + _VARIANTS
 

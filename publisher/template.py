@@ -8,13 +8,11 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from publisher.artifact.manifest import Port
-from publisher.recipe.spec import Precision
+from publisher.checkpoint import Geometry
+from publisher.families.slots import Role
 
 MODEL_FILE = "model.onnx"
 WEIGHTS_FILE = "weights.pb"
-EVERY_MODULE = "*"
-# Of the residual stream of a VAE in fp16: what SDXL's needs.
-LARGEST_DIVISOR = 128
 
 
 class Frozen(BaseModel):
@@ -64,6 +62,10 @@ class Weight(Frozen):
         return self if shape == self.shape else Weight(op="reshape", shape=shape, operands=(self,))
 
     def transpose(self, *order: int) -> "Weight":
+        if self.op == "transpose":
+            return self.operands[0].transpose(*(self.indices[axis] for axis in order))
+        if list(order) == sorted(order):
+            return self
         shape = tuple(self.shape[axis] for axis in order)
         return Weight(op="transpose", shape=shape, operands=(self,), indices=order)
 
@@ -114,23 +116,21 @@ def names_module(pattern: str, module: str) -> bool:
 class GraphSpec(Frozen):
     """All that a template depends on.
 
-    `size` is (width, height) in pixels and `scale` the pixels to a latent. `keep_fp32` holds patterns of
-    module names within the component. `residual_divisor` shrinks a VAE's residual stream.
+    `size` is (width, height) in pixels. `keep_fp32` holds patterns of module names within the network.
+    `residual_divisor` shrinks a VAE's residual stream.
     """
 
     component: str
+    role: Role
     class_name: str
     config: dict[str, Any]
-    precision: Precision = "fp32"
-    io_precision: Literal["fp32", "fp16"] = "fp32"
+    geometry: Geometry
+    precision: str = "fp32"
+    io_precision: str = "fp32"
     target: str = "cpu"
     opset: int = 17
     size: tuple[int, int] | None = None
     batch: int | None = None
-    scale: int = 8
-    prompt_length: int = 77
-    pooled_width: int = 1280
-    hidden_states: bool = False
     keep_fp32: tuple[str, ...] = ()
     residual_divisor: int = 1
     quantized: dict[str, ActivationGrids] = {}

@@ -42,7 +42,7 @@ def build_bundles(recipe, tags, lineage, *, check="quick", rebuild=False):
             name=recipe.name,
             tag=tag,
             **recipe.model_dump(include=LICENSE_FIELDS),
-            build_key=build_key(recipe, tag, lineage, check),
+            build_key=build_key(recipe, tag, lineage, check, ["sd15", "unet"]),
             variant=variant,
             lineage=lineage,
             tools=tools_for(recipe, tag),

@@ -266,3 +266,15 @@ def make_pipeline(family, folder, seed=0, *, dtype=torch.float32, unet=None, vae
         index["requires_safety_checker"] = True
     write_json(folder / "model_index.json", index)
     return folder
+
+
+def make_controlnet(family, folder, seed=5, **overrides):
+    """Write a ControlNet for one of `PIPELINES`; keywords override its config."""
+    unused = ("up_block_types", "out_channels", "sample_size")
+    config = {name: value for name, value in UNETS[family].items() if name not in unused} | {
+        "_class_name": "ControlNetModel",
+        "in_channels": 4,
+        "conditioning_embedding_out_channels": [4, 8, 8, 16],
+    }
+    _write_diffusers_model(folder, config | overrides, torch.Generator().manual_seed(seed), torch.float32)
+    return folder

@@ -10,7 +10,8 @@ import publisher.registry.hub
 import publisher.releaser
 from publisher.artifact.card import render_card, render_overview
 from publisher.artifact.summary import Summary
-from publisher.build_key import BUILD_CODE, code_hash, tool_versions
+from publisher.build_key import tool_versions
+from publisher.code_hashes import all_build_code
 from publisher.recipe.loader import load_recipe
 from publisher.recipe.spec import Card
 from tests.bundles import make_bundle
@@ -21,6 +22,6 @@ filelock.FileLock  # noqa: B018
 httpx2.Client().close()
 load_recipe("recipes/sd15.yaml")
 tool_versions()
-code_hash(*BUILD_CODE)
+all_build_code()
 render_card(make_bundle().manifest, Card())
 render_overview([Summary.of(make_bundle().manifest)], lambda tag: make_bundle().manifest, None, {})

@@ -4,10 +4,11 @@ from functools import cached_property
 
 from publisher.artifact.card_markdown import TEMPLATES, Markdown, code, link, text
 from publisher.artifact.equal_files import distinct_size
-from publisher.artifact.manifest import CheckResult, Manifest, Origin, Port
+from publisher.artifact.manifest import GRAPH_FILES, CheckResult, Manifest, Origin, Port
 from publisher.artifact.summary import STAND_IN, Summary
-from publisher.artifact.tasks import is_xl, own_task, task_obstacle
-from publisher.families.known import FAMILIES
+from publisher.artifact.tasks import own_task, pipelines_for, task_obstacle
+from publisher.families.components import control_names, with_role
+from publisher.families.known import FAMILIES, PIPELINES
 from publisher.recipe.vocabulary import LICENSES
 from publisher.targets.providers import TARGETS
 from publisher.targets.target import Target
@@ -59,6 +60,10 @@ class RowFacts:
         return "openvino" if self.is_ir else self.target.package
 
     @property
+    def is_known_format(self) -> bool:
+        return self.summary.variant.format in GRAPH_FILES
+
+    @property
     def shapes(self) -> str:
         if self.summary.repacked:
             return "as the original export allows"
@@ -100,6 +105,11 @@ class Facts(RowFacts):
         return None if task_obstacle(self.manifest, task) else task
 
     @property
+    def controls(self) -> list[str]:
+        """The names of its ControlNets."""
+        return control_names(self.manifest.components)
+
+    @property
     def sampling(self) -> str:
         """The scheduler and the settings that the model comes with, in words."""
         own = self.manifest.sampling
@@ -123,10 +133,10 @@ class Facts(RowFacts):
         if own.steps:
             # Starting from a picture skips up to seven tenths of the steps by default, and one must be left.
             arguments = {
-                "num_inference_steps": max(own.steps, 1 if self.task == "text-to-image" else 4)
+                "num_inference_steps": max(own.steps, 1 if self.task in ("text-to-image", "editing") else 4)
             } | arguments
         size = fixed or (own.size if self.task == "text-to-image" else None)
-        if size and self.task != "image-to-image":
+        if size and self.task not in ("image-to-image", "editing"):
             arguments |= {"width": size[0], "height": size[1]}
         return {name: value for name, value in arguments.items() if value is not None}
 
@@ -148,7 +158,7 @@ class Facts(RowFacts):
     def example(self) -> tuple[str, dict[str, tuple[list[int], str]]]:
         """A component for the plain snippet, with the shape and type of each input."""
         components = self.manifest.components
-        name = "vae_decoder" if "vae_decoder" in components else next(iter(components))
+        name = next(iter(with_role(components, "decoder") or components))
         return name, {
             port.name: (
                 [side if isinstance(side, int) else _EXAMPLE_DIMENSIONS.get(side, 64) for side in port.shape],
@@ -182,14 +192,17 @@ class Facts(RowFacts):
         """The card's front matter, in the terms that the Hub validates."""
         manifest, lineage = self.manifest, self.manifest.lineage
         library = "openvino" if self.is_ir else "onnx"
-        tags = [library, "stable-diffusion-xl" if is_xl(manifest) else "stable-diffusion"]
+        tags = [library, (pipelines_for(manifest) or PIPELINES[0]).hub_tag]
+        tags += ["controlnet"] * bool(self.controls)
         tags += ["vae"] * (manifest.pipeline is None) + ["inpainting"] * (self.task == "inpainting")
         metadata: dict[str, object] = {
             "license": manifest.license if manifest.license in LICENSES else "other"
         }
         metadata |= manifest.model_dump(include={"license_name", "license_link"}, exclude_none=True)
         merged = (*(lora.origin for lora in lineage.loras), *(each.origin for each in lineage.embeddings))
-        added = [origin for origin in (lineage.unet, lineage.vae, *merged) if origin]
+        added = [
+            origin for origin in (lineage.unet, lineage.vae, *lineage.controlnets.values(), *merged) if origin
+        ]
         bases = [origin.name for origin in (lineage.source, *added) if origin.kind == "repo"]
         is_listed = lineage.source.kind == "repo"
         if not is_listed and manifest.family in FAMILIES:

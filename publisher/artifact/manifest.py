@@ -146,6 +146,7 @@ class Lineage(Record):
     zero_terminal_snr: bool | None = None
     unet: Origin | None = None
     vae: Origin | None = None
+    controlnets: dict[str, Origin] = {}
     loras: tuple[AppliedLora, ...] = ()
     embeddings: tuple[AppliedEmbedding, ...] = ()
     clip_skip: int | None = None
@@ -251,6 +252,7 @@ class Manifest(Record):
     tokens: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     drawing: DrawingResult | None = None
+    controlled_drawing: DrawingResult | None = None
     samples: tuple[SampleRecord, ...] = ()
     files: dict[str, FileEntry]
     card_files: dict[str, FileEntry] = {}

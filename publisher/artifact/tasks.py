@@ -1,60 +1,101 @@
 """What an artifact can be asked to do, going by its manifest."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import get_args
 
 from publisher.artifact.manifest import Manifest
 from publisher.errors import PublisherError
-from publisher.families.family import Task
+from publisher.families.components import control_component, control_names, role_of, with_role
+from publisher.families.family import TASK_BY_CHANNELS, Pipelines, Task
+from publisher.families.known import pipelines_of
+from publisher.families.slots import SLOTS, VAE
 
-# What each task adds to the name of diffusers' pipeline class.
-PIPELINE_INFIXES: dict[Task, str] = {
-    "text-to-image": "",
-    "image-to-image": "Img2Img",
-    "inpainting": "Inpaint",
+_NEEDS: dict[Task, str] = {
+    "inpainting": "it is an inpainting model, which needs an image and a mask",
+    "editing": "it is an editing model, which needs an image, no mask, and an instruction as its prompt",
 }
 
 
-def is_xl(manifest: Manifest) -> bool:
-    return "XL" in (manifest.pipeline or "")
+def pipelines_for(manifest: Manifest) -> Pipelines | None:
+    """None for a lone VAE, and for a family that only a newer publisher knows."""
+    return pipelines_of(manifest.pipeline)
 
 
-def _unet_width(manifest: Manifest, port_name: str) -> int | str | None:
-    ports = manifest.components["unet"].inputs if "unet" in manifest.components else ()
-    return next((port.shape[1] for port in ports if port.name == port_name and port.shape[1:]), None)
+def _task_of_denoiser(manifest: Manifest) -> Task | None:
+    """The one task that its denoiser can do, if it takes more than latents."""
+    ports = (manifest.components[name].inputs for name in with_role(manifest.components, "denoiser"))
+    channels = next(
+        (port.shape[1] for inputs in ports for port in inputs if port.name == "sample" and port.shape[1:]), 0
+    )
+    return TASK_BY_CHANNELS.get(channels) if isinstance(channels, int) else None
 
 
 def is_refiner(manifest: Manifest) -> bool:
-    return is_xl(manifest) and "text_encoder" not in (*manifest.components, *manifest.left_out)
+    """It lacks the first of the text encoders that its pipelines take."""
+    pipelines, parts = pipelines_for(manifest), (*manifest.components, *manifest.left_out)
+    return bool(pipelines and pipelines.has_refiner) and with_role(SLOTS, "text_encoder")[0] not in parts
 
 
 def own_task(manifest: Manifest) -> Task:
     """The task that the model was made for."""
-    pipeline = manifest.pipeline or ""
-    if "Inpaint" in pipeline or _unet_width(manifest, "sample") == 9:
-        return "inpainting"
-    return "image-to-image" if "Img2Img" in pipeline or is_refiner(manifest) else "text-to-image"
+    pipelines = pipelines_for(manifest)
+    stated = pipelines.tasks[manifest.pipeline or ""] if pipelines else "text-to-image"
+    return _task_of_denoiser(manifest) or (
+        "image-to-image" if stated == "text-to-image" and is_refiner(manifest) else stated
+    )
 
 
-def task_obstacle(manifest: Manifest, task: Task, held: Collection[str] | None = None) -> str | None:
-    """Why the artifact cannot do this, or None. `held` are the components at hand, by default all."""
-    if manifest.pipeline is None:
-        return "it is a lone VAE, which makes no pictures by itself"
-    needed = {*manifest.components, *manifest.left_out, "unet", "vae_encoder", "vae_decoder"}
-    needed.add("text_encoder_2" if is_xl(manifest) else "text_encoder")
+def _components_needed(
+    manifest: Manifest, pipelines: Pipelines, task: Task, controls: Sequence[str]
+) -> set[str]:
+    needed = {
+        *manifest.components,
+        *manifest.left_out,
+        *VAE.components.values(),
+        pipelines.prompt_encoder.name,
+    }
+    unused = [
+        "control",
+        "denoiser" if controls else "controlled_denoiser",
+        *["encoder"] * (task == "text-to-image"),
+    ]
     # A safety checker that was published is never dropped in silence.
-    needed -= {"safety_checker"} - set(manifest.components)
-    needed -= {"vae_encoder"} if task == "text-to-image" else set()
-    if lacking := sorted(needed - set(manifest.components if held is None else held)):
-        return f"it lacks {', '.join(lacking)}"
-    if _unet_width(manifest, "sample") == 9 and task != "inpainting":
-        return "it is an inpainting model, which needs an image and a mask"
+    unused += [] if with_role(manifest.components, "safety_checker") else ["safety_checker"]
+    return {name for name in needed if role_of(name) not in unused} | set(map(control_component, controls))
+
+
+def task_obstacle(
+    manifest: Manifest, task: Task, held: Collection[str] | None = None, controls: Sequence[str] = ()
+) -> str | None:
+    """Why the artifact cannot do this with the named ControlNets, or None.
+
+    `held` are the components at hand, by default all.
+    """
+    pipelines, offered = pipelines_for(manifest), control_names(manifest.components)
+    if pipelines is None:
+        return (
+            "it needs a newer publisher"
+            if manifest.pipeline
+            else "it is a lone VAE, which makes no pictures by itself"
+        )
+    if unknown := [name for name in controls if name not in offered]:
+        advice = f"It has: {', '.join(offered)}" if offered else "Its recipe lists none under `controlnets`"
+        return f"it has no ControlNet {unknown[0][:100]}. {advice}"
+    held = manifest.components if held is None else held
+    lacking = sorted(_components_needed(manifest, pipelines, task, controls) - set(held))
+    if lacking or not with_role(held, "denoiser", "controlled_denoiser"):
+        return f"it lacks {', '.join(lacking) or 'its denoiser'}"
+    if (only := _task_of_denoiser(manifest)) and only != task:
+        return _NEEDS[only]
+    if task == "editing" and not only:
+        return "it is no editing model. Use image-to-image"
     if is_refiner(manifest) and task == "text-to-image":
         return "it is a refiner, which needs an image or a base model's latents"
     return None
 
 
-def require_task(manifest: Manifest, task: Task, held: Collection[str]) -> None:
-    if task not in PIPELINE_INFIXES:
-        raise PublisherError(f"There is no task {task}. Choose from: {', '.join(PIPELINE_INFIXES)}.")
-    if cause := task_obstacle(manifest, task, held):
+def require_task(manifest: Manifest, task: Task, held: Collection[str], controls: Sequence[str] = ()) -> None:
+    if task not in get_args(Task):
+        raise PublisherError(f"There is no task {task}. Choose from: {', '.join(get_args(Task))}.")
+    if cause := task_obstacle(manifest, task, held, controls):
         raise PublisherError(f"{manifest.name}:{manifest.tag} cannot do {task}: {cause}.")

@@ -1,93 +1,97 @@
-"""One component of one variant, with the record of its check and of what keeps it right."""
+"""Builds the components of a variant, each with the record of its check and of what keeps it right."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from publisher import events, memos
 from publisher.artifact.manifest import CheckResult, ComponentRecord
-from publisher.builder.store import ComponentFiles
 from publisher.builder.variant_build import VariantBuild, WrittenGraph
 from publisher.cache import key_of
 from publisher.checkpoint import SCHEDULER_FILE
 from publisher.errors import CheckError, Fault
-from publisher.families.components import NETWORK_OF
+from publisher.families.components import network_of
+from publisher.precisions import PRECISIONS
 from publisher.quantization import layer_choice
-from publisher.template import EVERY_MODULE, GraphSpec
+from publisher.recipe.spec import EVERY_MODULE
+from publisher.template import GraphSpec
 from publisher.units import format_list
 from publisher.weights.evaluation import require_tensors
 
 
 @dataclass(frozen=True)
 class BuiltComponent:
-    record: ComponentRecord
-    stored: ComponentFiles
-    config: dict[str, Any]
-    minimum_onnxruntime: str | None
+    """`safeguards` are sentences for the card on what the build did to keep the graph right."""
 
+    graph: WrittenGraph
+    check: CheckResult | None = None
+    safeguards: list[str] = field(default_factory=list)
 
-# The files, their check, and sentences for the card on what was done to keep them right.
-_Made = tuple[WrittenGraph, CheckResult | None, list[str]]
+    @property
+    def record(self) -> ComponentRecord:
+        template = self.graph.template
+        return ComponentRecord(
+            precision=self.graph.spec.precision,
+            inputs=template.inputs,
+            outputs=template.outputs,
+            fused=template.fused,
+            safeguards=(*template.safeguards, *self.safeguards),
+            check=self.check,
+        )
 
 
 def _listed(modules: tuple[str, ...]) -> str:
     return "all modules" if EVERY_MODULE in modules else format_list(modules, 6)
 
 
-def _make(job: VariantBuild, spec: GraphSpec) -> _Made:
-    if job.check == "none":
-        return job.write(spec), None, []
+def _make(build: VariantBuild, specs: Sequence[GraphSpec]) -> list[BuiltComponent]:
+    if build.check == "none":
+        return [BuiltComponent(graph) for graph in build.write(specs)]
     # The checks' imports would be a tenth of an unchecked build.
     from publisher.builder.widening import write_checked
 
-    written, verdict = write_checked(job, spec)
-    if not verdict.widened:
-        return written, verdict.result, []
-    reason = f"activations {verdict.overflow}, too close to the end of fp16"
-    sentence = f"Kept in fp32 because {reason}: {_listed(verdict.widened)}."
-    events.notice(f"{job.tag}: {spec.component}: {sentence}")
-    return written, verdict.result, [sentence]
+    graphs, verdict = write_checked(build, specs)
+    sentences = []
+    if verdict.widened:
+        reason = f"activations {verdict.overflow}, too close to the end of fp16"
+        sentences.append(f"Kept in fp32 because {reason}: {_listed(verdict.widened)}.")
+        events.notice(f"{build.tag}: {specs[0].component}: {sentences[0]}")
+    return [BuiltComponent(*pair, sentences) for pair in zip(graphs, verdict.results, strict=True)]
 
 
-def _make_quantized(job: VariantBuild, spec: GraphSpec) -> _Made:
-    references, prompts = job.references(spec), job.calibration_prompts or layer_choice.DEFAULT_PROMPTS
+def _make_quantized(build: VariantBuild, specs: Sequence[GraphSpec]) -> list[BuiltComponent]:
+    references = [build.references(spec) for spec in specs]
+    prompts, component = build.calibration_prompts or layer_choice.DEFAULT_PROMPTS, specs[0].component
 
     def measure() -> layer_choice.Calibration:
         from publisher.quantization.calibration import calibrate
 
-        template, tensors = job.plan(spec)
-        require_tensors(template, tensors, NETWORK_OF[spec.component])
-        with events.step(f"Calibrating {spec.component}"):
-            return calibrate(job.checkpoint, spec, references, prompts)
+        require_tensors(*build.plan(specs[0]), network_of(component))
+        with events.step(f"Calibrating {component}"):
+            return calibrate(references, prompts)
 
-    scheduler = job.checkpoint.files.get(SCHEDULER_FILE, b"").hex()
-    key = key_of("calibration", references.key, prompts, scheduler, job.checkpoint.sampling.given())
-    calibration = memos.memoized("references", key, layer_choice.Calibration, measure, job.is_stale)
+    scheduler, sampling = (
+        build.checkpoint.files.get(SCHEDULER_FILE, b"").hex(),
+        build.checkpoint.sampling.given(),
+    )
+    key = key_of("calibration", [each.key for each in references], prompts, scheduler, sampling)
+    calibration = memos.memoized("references", key, layer_choice.Calibration, measure, build.is_stale)
     for budget in layer_choice.ERROR_BUDGETS:
-        chosen, sentence = layer_choice.quantized(spec, calibration, budget)
+        chosen, sentences = zip(
+            *(layer_choice.quantized(spec, calibration, budget) for spec in specs), strict=True
+        )
         try:
-            written, result, _ = _make(job, chosen)
-            return written, result, [sentence]
+            return [replace(each, safeguards=[sentences[0]]) for each in _make(build, chosen)]
         except Fault:
             raise
         except CheckError as error:
             failure = error
-            events.notice(f"{job.tag}: with int8 layers chosen for an error of {budget}, {error}")
+            events.notice(f"{build.tag}: with int8 layers chosen for an error of {budget}, {error}")
     raise failure
 
 
-def make_component(job: VariantBuild, spec: GraphSpec) -> BuiltComponent:
-    written, result, safeguards = (_make_quantized if spec.precision == "int8" else _make)(job, spec)
-    if spec.keep_fp32:
-        safeguards.insert(0, f"Kept in fp32 by the recipe: {_listed(spec.keep_fp32)}.")
-    template = written.template
-    record = ComponentRecord(
-        precision=spec.precision,
-        inputs=template.inputs,
-        outputs=template.outputs,
-        fused=template.fused,
-        safeguards=(*template.safeguards, *safeguards),
-        check=result,
-    )
-    return BuiltComponent(
-        record, written.stored, template.config, None if job.as_openvino else template.minimum_onnxruntime
-    )
+def make_components(build: VariantBuild, specs: Sequence[GraphSpec]) -> dict[str, BuiltComponent]:
+    """Build graphs that share their weights, and give them by component."""
+    first = specs[0]
+    made = (_make_quantized if PRECISIONS[first.precision].is_calibrated else _make)(build, specs)
+    kept = [f"Kept in fp32 by the recipe: {_listed(first.keep_fp32)}."] if first.keep_fp32 else []
+    return {each.graph.spec.component: replace(each, safeguards=kept + each.safeguards) for each in made}

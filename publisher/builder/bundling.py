@@ -9,17 +9,27 @@ from publisher.artifact.bundle import Bundle
 from publisher.artifact.checksums import digest_of, entry_of
 from publisher.artifact.manifest import LICENSE_FIELDS, Lineage, Manifest, SamplingRecord, VariantRecord
 from publisher.build_key import build_key, tools_for
-from publisher.builder.built_component import make_component
+from publisher.builder.built_component import make_components
 from publisher.builder.pipeline_files import component_config, left_out, pipeline_files
-from publisher.builder.specs import components_of, graph_spec
+from publisher.builder.specs import components_of, graph_spec, sharing_weights
 from publisher.builder.store import ComponentStore
 from publisher.builder.variant_build import VariantBuild
 from publisher.cache import Staleness
 from publisher.checkpoint import SCHEDULER_FILE, Checkpoint
 from publisher.errors import BuildError
+from publisher.networks.kinds import kind_of
+from publisher.precisions import PRECISIONS
 from publisher.recipe.spec import CheckLevel, Recipe
 from publisher.sources.formats.onnx_pipeline import OnnxCheckpoint
 from publisher.targets.target import newest
+
+
+def _source_parts(checkpoint: Checkpoint) -> set[str]:
+    """What the build key must know of the source; see `build_key`."""
+    folders = {kind_of(network.class_name).folder for network in checkpoint.networks.values()}
+    return folders | set(
+        filter(None, [checkpoint.family, "onnx" if isinstance(checkpoint, OnnxCheckpoint) else None])
+    )
 
 
 @dataclass(frozen=True)
@@ -40,48 +50,51 @@ class Bundler:
 
     def _bundle(self, tag: str, store: ComponentStore) -> Bundle:
         recipe, lineage, checkpoint, check = self.recipe, self.lineage, self.checkpoint, self.check
-        variant, names, job_type = recipe.variants[tag], components_of(recipe, checkpoint), VariantBuild
+        variant, names, build_type = recipe.variants[tag], components_of(recipe, checkpoint), VariantBuild
         if isinstance(checkpoint, OnnxCheckpoint):
             from publisher.builder.repacking.repacking_build import RepackingBuild, fitted_variant
 
-            variant, job_type = fitted_variant(checkpoint, variant, check), RepackingBuild
+            variant, build_type = fitted_variant(checkpoint, variant, check), RepackingBuild
             names = [name for name in names if name in checkpoint.graphs]
-        job = job_type(
+        as_openvino = variant.format == "openvino"
+        build = build_type(
             tag,
             checkpoint,
             store,
             recipe.shard_size,
-            variant.format == "openvino",
+            as_openvino,
             check,
             self.is_stale,
             recipe.calibration_prompts,
         )
-        specs = {name: graph_spec(checkpoint, variant, name) for name in names}
-        if variant.precision == "int8" and all(spec.precision != "int8" for spec in specs.values()):
+        specs = [graph_spec(checkpoint, variant, name) for name in names]
+        if PRECISIONS[variant.precision].roles and all(spec.precision != variant.precision for spec in specs):
             raise BuildError(
-                "`precision: int8` quantizes the UNet, and this variant would have nothing in int8. "
-                "To quantize another component, name it in `precisions`."
+                f"`precision: {variant.precision}` quantizes the UNet, and this variant would have nothing "
+                f"in {variant.precision}. To quantize another component, name it in `precisions`."
             )
-        components = {name: make_component(job, spec) for name, spec in specs.items()}
+        made = {
+            name: each
+            for group in sharing_weights(specs)
+            for name, each in make_components(build, group).items()
+        }
+        components, graphs = {name: made[name] for name in names}, {name: made[name].graph for name in names}
 
         small = pipeline_files(checkpoint, components)
-        for name, component in components.items():
-            small[f"{name}/config.json"] = component_config(name, specs[name].class_name, component.config)
+        for name, graph in graphs.items():
+            small[f"{name}/config.json"] = component_config(graph.spec.class_name, graph.template.config)
         files = {path: entry_of(data) for path, data in small.items()}
         contents: dict[str, Path | bytes] = dict(small)
-        for name, component in components.items():
-            for file, entry in component.stored.files.items():
-                files[f"{name}/{file}"], contents[f"{name}/{file}"] = entry, component.stored.folder / file
-
-        minimums = [
-            version for component in components.values() if (version := component.minimum_onnxruntime)
-        ]
+        for name, graph in graphs.items():
+            for file, (path, entry) in graph.files.items():
+                contents[f"{name}/{file}"], files[f"{name}/{file}"] = path, entry
+        minimums = [] if as_openvino else [graph.template.minimum_onnxruntime for graph in graphs.values()]
         manifest = Manifest(
             name=recipe.name,
             tag=tag,
             **recipe.model_dump(include=LICENSE_FIELDS),
             digest=digest_of(files),
-            build_key=build_key(recipe, tag, lineage, check),
+            build_key=build_key(recipe, tag, lineage, check, _source_parts(checkpoint)),
             family=checkpoint.family,
             pipeline=checkpoint.index["_class_name"] if checkpoint.index else None,
             variant=VariantRecord.of(variant),
@@ -104,9 +117,9 @@ class Bundler:
             return bundle
         from publisher.builder.drawing_check import with_drawing_check
 
-        bundle = with_drawing_check(bundle, job)
+        bundle = with_drawing_check(bundle, build)
         if not recipe.samples:
             return bundle
         from publisher.builder.samples import with_samples
 
-        return with_samples(bundle, recipe.samples, job)
+        return with_samples(bundle, recipe.samples, build)

@@ -8,10 +8,8 @@ from publisher.artifact.disk import chunks_of, require_space
 from publisher.artifact.manifest import FileEntry
 from publisher.errors import BuildError
 from publisher.runtime.graphs import import_openvino
-from publisher.template import MODEL_FILE
 
-IR_FILE = "openvino_model.xml"
-IR_FILES = (IR_FILE, "openvino_model.bin")
+IR_STEM = "openvino_model"
 
 
 def _entry_of(path: Path) -> FileEntry:
@@ -21,19 +19,19 @@ def _entry_of(path: Path) -> FileEntry:
     return hasher.entry()
 
 
-def convert(folder: Path, label: str) -> dict[str, FileEntry]:
-    """Write the IR beside the ONNX graph."""
+def convert(graph: Path, xml: Path, label: str) -> dict[str, FileEntry]:
+    """Write the ONNX graph's IR to `xml`, and its weights beside that."""
     openvino = import_openvino()
-    require_space(folder, sum(path.stat().st_size for path in folder.iterdir()))
+    require_space(xml.parent, sum(path.stat().st_size for path in (graph, *graph.parent.glob("*.pb"))))
     with events.step(label):
         try:
-            model = openvino.Core().read_model(folder / MODEL_FILE)
+            model = openvino.Core().read_model(graph)
             for position, node in enumerate(model.get_ordered_ops()):
                 # OpenVINO numbers the nodes that it adds by all that this process has made so far.
                 if node.get_friendly_name() == node.get_name():
                     node.set_friendly_name(f"{node.get_type_name()}_{position}")
             # An fp16 graph's weights are compressed already, and what it keeps in fp32 must stay so.
-            openvino.save_model(model, folder / IR_FILE, compress_to_fp16=False)
+            openvino.save_model(model, xml, compress_to_fp16=False)
         except RuntimeError as error:
             raise BuildError(f"OpenVINO cannot convert the graph: {error}") from error
-        return {name: _entry_of(folder / name) for name in IR_FILES}
+        return {path.name: _entry_of(path) for path in (xml, xml.with_suffix(".bin"))}

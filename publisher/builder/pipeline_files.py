@@ -4,9 +4,12 @@ import json
 from collections.abc import Collection
 from typing import Any
 
-from publisher.builder.public_fields import INDEX, NETWORKS, only, public_file
+from publisher.builder.public_fields import INDEX, only, public_file
 from publisher.checkpoint import Checkpoint
 from publisher.families.components import NETWORK_OF
+from publisher.families.known import pipelines_of
+from publisher.families.slots import SAFETY_CHECKER, VAE
+from publisher.networks.kinds import kind_of
 
 _GRAPH, _ABSENT = ["diffusers", "OnnxRuntimeModel"], [None, None]
 
@@ -15,8 +18,8 @@ def _json(document: dict[str, Any]) -> bytes:
     return json.dumps(document, indent=2, sort_keys=True).encode() + b"\n"
 
 
-def component_config(component: str, class_name: str, config: dict[str, Any]) -> bytes:
-    config = only(NETWORKS[NETWORK_OF[component]], config)
+def component_config(class_name: str, config: dict[str, Any]) -> bytes:
+    config = only(kind_of(class_name).public_fields, config)
     if "model_type" in config:
         return _json(config | {"architectures": [class_name]})
     if "force_upcast" in config:
@@ -30,14 +33,17 @@ def _has(index: dict[str, Any], name: str) -> bool:
 
 
 def left_out(checkpoint: Checkpoint, components: Collection[str]) -> tuple[str, ...]:
-    index = checkpoint.index or {"vae": _GRAPH}
+    index = checkpoint.index or {VAE.name: _GRAPH}
     return tuple(
         name for name, network in NETWORK_OF.items() if _has(index, network) and name not in components
     )
 
 
 def pipeline_files(checkpoint: Checkpoint, components: Collection[str]) -> dict[str, bytes]:
-    """A lone VAE is no pipeline, and has no model_index.json."""
+    """The files that belong to no component. A lone VAE is no pipeline, and has no model_index.json.
+
+    The index lists no ControlNet, so that loaders which know of none still load the plain pipeline.
+    """
     files = {path: public_file(path, data) for path, data in checkpoint.files.items()}
     if checkpoint.index is None:
         return files
@@ -47,10 +53,11 @@ def pipeline_files(checkpoint: Checkpoint, components: Collection[str]) -> dict[
             index[name] = _GRAPH
         elif network in checkpoint.index:
             index[name] = _ABSENT
-    index.pop("vae", None)
-    if "XL" not in index["_class_name"]:
-        index["requires_safety_checker"] = "safety_checker" in components
-        if "safety_checker" not in components:
-            index["safety_checker"] = index["feature_extractor"] = _ABSENT
+    index.pop(VAE.name, None)
+    pipelines, checker = pipelines_of(index["_class_name"]), SAFETY_CHECKER.name
+    if pipelines and pipelines.has_safety_checker:
+        index["requires_safety_checker"] = checker in components
+        if checker not in components:
+            index[checker] = index["feature_extractor"] = _ABSENT
             files = {path: data for path, data in files.items() if not path.startswith("feature_extractor/")}
     return files | {"model_index.json": _json(index)}

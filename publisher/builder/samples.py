@@ -22,16 +22,14 @@ from publisher.checks import picture_comparison
 from publisher.checks.built_model import BuiltModel, built_model
 from publisher.errors import CheckError
 from publisher.families.family import Task
-from publisher.recipe.spec import Precision, Sample
+from publisher.families.slots import VAE
+from publisher.recipe.spec import Sample
 from publisher.runtime import drawing
 from publisher.runtime.image_files import keep_unmasked, picture_of, read_picture
 from publisher.runtime.pipelines import Choices, assemble, fewest_steps, graph_modules
 from publisher.template import Frozen
 
 USUAL_STEPS = 20
-# In dB. Many steps magnify rounding, so these are lower than for the checks' own picture. Unrelated ones give
-# 10.
-LEAST_PSNR: dict[Precision, float] = {"fp32": 45, "fp16": 22, "int8": 15}
 _ROUND_TRIP_SIZE = (512, 512)
 
 
@@ -78,21 +76,23 @@ def _request(model: BuiltModel, sample: Sample, task: Task | None) -> drawing.Re
 
 
 def _round_trip(networks: Callable[[], dict[str, Any]], request: drawing.Request, label: str) -> Drawn:
-    vae = networks()["vae"]
+    from diffusers.pipelines.stable_diffusion.pipeline_stable_diffusion_img2img import retrieve_latents
+
+    vae = networks()[VAE.name]
     given = torch.from_numpy(np.asarray(request.image, np.float32) / 127.5 - 1).permute(2, 0, 1)[None]
     with events.step(label), torch.no_grad():
-        result = vae.decode(vae.encode(given).latent_dist.mode()).sample
+        result = vae.decode(retrieve_latents(vae.encode(given), sample_mode="argmax")).sample
     return _drawn(result[0].permute(1, 2, 0).numpy() / 2 + 0.5, request)
 
 
 def _by_source(
-    job: VariantBuild, model: BuiltModel, task: Task | None, request: drawing.Request, label: str
+    build: VariantBuild, model: BuiltModel, task: Task | None, request: drawing.Request, label: str
 ) -> Drawn:
     if task is None:
-        return _round_trip(partial(job.source_networks, model), request, label)
-    networks = job.source_networks(model)
+        return _round_trip(partial(build.source_networks, model), request, label)
+    networks = build.source_networks(model)
     drawn = picture_comparison.draw_source(
-        job.checkpoint, model.manifest, networks, task, request, label, recorded=False
+        build.checkpoint, model.manifest, networks, task, request, label, recorded=False
     )
     return _drawn(drawn.pixels, request)
 
@@ -104,11 +104,11 @@ def _by_variant(model: BuiltModel, task: Task | None, request: drawing.Request, 
     return Drawn(pixels=picture.pixels.tobytes(), png=_png(picture.image), flagged=flagged)
 
 
-def with_samples(bundle: Bundle, samples: tuple[Sample, ...], job: VariantBuild) -> Bundle:
+def with_samples(bundle: Bundle, samples: tuple[Sample, ...], build: VariantBuild) -> Bundle:
     """The bundle with its card's pictures. Raises CheckError if one is too far from the source's."""
     manifest = bundle.manifest
     task, precision = drawing_task(manifest), coarsest_precision(manifest)
-    if task is None and not {"vae_encoder", "vae_decoder"} <= manifest.components.keys():
+    if task is None and not {*VAE.components.values()} <= manifest.components.keys():
         events.notice(f"{manifest.tag} has no samples: its components alone cannot make a picture.")
         return bundle
     records = []
@@ -116,11 +116,11 @@ def with_samples(bundle: Bundle, samples: tuple[Sample, ...], job: VariantBuild)
     with built_model(bundle, brief=False) as model:
         for number, sample in enumerate(samples, 1):
             request, label = _request(model, sample, task), f"Drawing sample {number} with"
-            key = key_of("sample", sample.model_dump(mode="json"), source_key(job, manifest))
+            key = key_of("sample", sample.model_dump(mode="json"), source_key(build, manifest))
             reference, picture = (
-                memos.memoized("references", side, Drawn, draw, job.is_stale)
+                memos.memoized("references", side, Drawn, draw, build.is_stale)
                 for side, draw in (
-                    (key, partial(_by_source, job, model, task, request, f"{label} torch")),
+                    (key, partial(_by_source, build, model, task, request, f"{label} torch")),
                     (
                         key_of(key, variant_key(manifest)),
                         partial(_by_variant, model, task, request, f"{label} {manifest.tag}"),
@@ -130,11 +130,11 @@ def with_samples(bundle: Bundle, samples: tuple[Sample, ...], job: VariantBuild)
             psnr = picture_comparison.psnr(
                 *(np.frombuffer(each.pixels, np.float32) for each in (picture, reference))
             )
-            if not psnr >= LEAST_PSNR[precision]:
+            if not psnr >= precision.least_sample_psnr:
                 raise CheckError(
                     f"Sample {number} failed its check: it is {psnr:.1f} dB from the source's picture, where "
-                    f"{precision} needs {LEAST_PSNR[precision]} dB. Build the UNet or the VAE at a higher "
-                    "precision."
+                    f"{precision.name} needs {precision.least_sample_psnr} dB. Build the UNet or the VAE at "
+                    "a higher precision."
                 )
             if picture.flagged:
                 events.notice(f"Sample {number} is left off the card: the safety checker flagged it.")

@@ -1,8 +1,9 @@
-"""Writes a component and checks it, moving modules to fp32 until fp16 has range enough."""
+"""Writes graphs and checks them, moving modules to fp32 until fp16 has range enough."""
+
+from collections.abc import Sequence
 
 from publisher import events, memos
 from publisher.artifact.manifest import CheckResult, FileEntry
-from publisher.builder.openvino_ir import IR_FILE
 from publisher.builder.variant_build import VariantBuild, WrittenGraph
 from publisher.checks import gate
 from publisher.checks.headroom import ShortOfHeadroom
@@ -10,80 +11,85 @@ from publisher.checks.references import References
 from publisher.checks.runs import runtime_identity
 from publisher.checks.unrounded import Unrounded
 from publisher.errors import CheckError
+from publisher.precisions import coarsest
+from publisher.recipe.spec import EVERY_MODULE
 from publisher.targets.providers import TARGETS
-from publisher.template import EVERY_MODULE, MODEL_FILE, Frozen, GraphSpec
+from publisher.template import Frozen, GraphSpec
 
 # Each round widens the modules that overflowed; what they feed may overflow in the next.
 WIDENING_ROUNDS = 4
 
 
 class Verdict(Frozen):
-    """A passed check of exactly `files`, with the modules that had to be widened for it and why."""
+    """A passed check of exactly `files`, with the modules that had to be widened for it and why.
 
-    files: dict[str, FileEntry]
-    result: CheckResult
+    `files` and `results` have an entry for each graph.
+    """
+
+    files: list[dict[str, FileEntry]]
+    results: list[CheckResult]
     widened: tuple[str, ...] = ()
     overflow: str = ""
 
 
-def _unrounded(
-    job: VariantBuild, spec: GraphSpec, written: WrittenGraph, references: References
-) -> Unrounded:
+def _unrounded(build: VariantBuild, written: WrittenGraph, references: References) -> Unrounded:
     """One case reaches every weight and node."""
-    any_size = None
-    if spec.size and job.can_resize:
+    spec, any_size = written.spec, None
+    if spec.size and build.can_resize:
         free = spec.model_copy(update={"size": None})
-        any_size, references = job.plan(free)[0], job.references(free)
-    case = None if job.source_is_rounded(spec) else references.first_case()
+        any_size, references = build.plan(free)[0], build.references(free)
+    case = None if build.source_is_rounded(spec) else references.first_case()
     return Unrounded(written.template, any_size, written.tensors, bool(spec.quantized), case)
 
 
-def _subject(
-    job: VariantBuild, spec: GraphSpec, written: WrittenGraph, references: References
-) -> gate.CheckedGraph:
+def _check(build: VariantBuild, written: WrittenGraph, references: References) -> CheckResult:
+    spec, cases = written.spec, references.cases()
     # fp16 inputs and outputs round the results of a component that computes in fp32.
-    precision = "fp16" if spec.io_precision == "fp16" and spec.precision == "fp32" else spec.precision
-    return gate.CheckedGraph(
+    precision = coarsest([spec.precision, spec.io_precision]).name
+    unrounded = None if precision == "fp32" else _unrounded(build, written, references)
+    graph = gate.CheckedGraph(
         spec.component,
-        written.stored.folder / MODEL_FILE,
+        written.model,
         TARGETS[spec.target],
         precision,
-        None if precision == "fp32" else _unrounded(job, spec, written, references),
-        written.stored.folder / IR_FILE if job.as_openvino else None,
+        unrounded,
+        written.converted,
         references.free_size(),
     )
+    with events.step(f"Checking {build.tag}: {spec.component}"):
+        return gate.check(graph, cases)
 
 
 def _widen(spec: GraphSpec, modules: tuple[str, ...]) -> GraphSpec:
     return spec.model_copy(update={"keep_fp32": spec.keep_fp32 + modules})
 
 
-def write_checked(job: VariantBuild, spec: GraphSpec) -> tuple[WrittenGraph, Verdict]:
-    references = job.references(spec)
-    target = TARGETS[spec.target]
-    runtime = runtime_identity(target, gate.runs_natively(target, job.as_openvino))
-    key = job.key(spec, references.key, runtime)
-    known = None if job.is_stale(key) else memos.recall("references", key, Verdict)
+def write_checked(build: VariantBuild, specs: Sequence[GraphSpec]) -> tuple[list[WrittenGraph], Verdict]:
+    """The specs share their weights, so a module that one of them needs in fp32 is widened in all."""
+    references, target = [build.references(spec) for spec in specs], TARGETS[specs[0].target]
+    runtime = runtime_identity(target, gate.runs_natively(target, build.as_openvino))
+    key = build.key(specs, [each.key for each in references], runtime)
+    known = None if build.is_stale(key) else memos.recall("references", key, Verdict)
     widened, overflow = (known.widened, known.overflow) if known else ((), "")
     for attempt in range(WIDENING_ROUNDS + 1):
-        written = job.write(_widen(spec, widened))
-        if known and known.files == written.stored.files:
-            return written, known
+        graphs = build.write([_widen(spec, widened) for spec in specs])
+        files = [{name: entry for name, (_, entry) in graph.files.items()} for graph in graphs]
+        if known and known.files == files:
+            return graphs, known
         try:
-            cases, subject = references.cases(), _subject(job, _widen(spec, widened), written, references)
-            with events.step(f"Checking {job.tag}: {spec.component}"):
-                result = gate.check(subject, cases)
-        except ShortOfHeadroom as shortage:
-            job.store.remove(written.stored.folder)
-            if spec.precision != "fp16" or EVERY_MODULE in widened:
+            results = [_check(build, *pair) for pair in zip(graphs, references, strict=True)]
+        except CheckError as error:
+            build.store.remove(graphs[0].model.parent)
+            if (
+                not isinstance(error, ShortOfHeadroom)
+                or specs[0].precision != "fp16"
+                or EVERY_MODULE in widened
+            ):
                 raise
-            last_resort = attempt == WIDENING_ROUNDS - 1 or "" in shortage.modules
-            widened = (EVERY_MODULE,) if last_resort else tuple(dict.fromkeys(widened + shortage.modules))
-            overflow = overflow or shortage.reach
-        except CheckError:
-            job.store.remove(written.stored.folder)
-            raise
+            last_resort = attempt == WIDENING_ROUNDS - 1 or "" in error.modules
+            widened = (EVERY_MODULE,) if last_resort else tuple(dict.fromkeys(widened + error.modules))
+            overflow = overflow or error.reach
         else:
-            verdict = Verdict(files=written.stored.files, result=result, widened=widened, overflow=overflow)
-            return written, memos.remember("references", key, verdict)
+            verdict = Verdict(files=files, results=results, widened=widened, overflow=overflow)
+            return graphs, memos.remember("references", key, verdict)
     raise AssertionError("the last round widens every module")

@@ -68,7 +68,7 @@ def unrounded_ports(ports: Sequence[Port]) -> list[Port]:
     return [
         Port(
             name=port.name,
-            dtype="int64" if port.name == "input_ids" else "float32",
+            dtype="int64" if port.dtype.startswith("int") and port.name != "timestep" else "float32",
             shape=("rows", *port.shape[1:]),
         )
         for port in ports

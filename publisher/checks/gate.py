@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from publisher.arrays import Arrays
 from publisher.artifact.manifest import CheckResult
 from publisher.checks import headroom
-from publisher.checks.probes import Arrays, Case
+from publisher.checks.cases import Case
 from publisher.checks.runs import EmulatedGraph, converted_graph, native_graph
 from publisher.checks.unrounded import Unrounded, run_unrounded
 from publisher.errors import CheckError, Fault
 from publisher.inspection.reports import inspect_model
-from publisher.recipe.spec import Precision
+from publisher.precisions import PRECISIONS
 from publisher.runtime.graphs import Graph, import_openvino
 from publisher.runtime.sessions import (
     CPU_PROVIDER,
@@ -25,11 +26,6 @@ from publisher.runtime.sessions import (
     is_available,
 )
 from publisher.targets.target import Target
-
-# The most that a graph or a pipeline may err when nothing in it is rounded. More than this is a fault.
-FAULT_LIMIT = 1e-4
-# The most that a graph may err as it runs. These stop a precision from ruining a model.
-TOLERANCES: dict[Precision, float] = {"fp32": FAULT_LIMIT, "fp16": 2e-2, "int8": 6e-2}
 
 
 @dataclass(frozen=True)
@@ -42,7 +38,7 @@ class CheckedGraph:
     name: str
     model: Path
     target: Target
-    precision: Precision
+    precision: str
     unrounded: Unrounded | None = None
     converted: Path | None = None
     free_size: headroom.FreeSize | None = None
@@ -116,9 +112,9 @@ def _run_natively(subject: CheckedGraph, cases: Sequence[Case]) -> list[Arrays]:
 
 
 def _compare(
-    subject: CheckedGraph, cases: Sequence[Case], results: Sequence[Arrays], where: str, precision: Precision
+    subject: CheckedGraph, cases: Sequence[Case], results: Sequence[Arrays], where: str, precision: str
 ) -> float:
-    tolerance, worst = TOLERANCES[precision], 0.0
+    tolerance, worst = PRECISIONS[precision].tolerance, 0.0
     for case, result in zip(cases, results, strict=True):
         for name, actual in result.items():
             expected = case.expected[name]
@@ -182,7 +178,7 @@ def check(subject: CheckedGraph, cases: Sequence[Case]) -> CheckResult:
         runtime=runtime,
         cases=tuple(case.label for case in cases),
         relative_error=float(f"{error:.2g}"),
-        tolerance=TOLERANCES[subject.precision],
+        tolerance=PRECISIONS[subject.precision].tolerance,
         unrounded_error=unrounded,
         psnr=round(min(psnr(*pair) for pair in pictures), 1) if pictures else None,
         **ranges,

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from publisher.checks.probes import Arrays
+from publisher.arrays import Arrays
 from publisher.errors import CheckError
 
 FP16_MAX = 65504.0

@@ -1,8 +1,7 @@
 """Draws one picture with a variant and with its source, and holds the two together."""
 
-import io
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,9 +16,12 @@ from publisher.checks import gate
 from publisher.checks.built_model import BuiltModel, ReplayedModel
 from publisher.checks.replay import Recording, record
 from publisher.checks.source_pipeline import source_pipeline
+from publisher.checks.stored_arrays import StoredArrays
 from publisher.errors import CheckError
+from publisher.families.components import role_of
 from publisher.families.family import Task
-from publisher.runtime.drawing import Request, arguments_for, call
+from publisher.precisions import FAULT_LIMIT
+from publisher.runtime.drawing import Control, Request, arguments_for, call
 from publisher.runtime.generation import Picture, generate
 from publisher.runtime.image_files import picture_of
 from publisher.runtime.pipelines import Choices, assemble
@@ -45,22 +47,14 @@ class SourcePicture:
     recording: Recording
     trial: NDArray[np.float32]
 
-    def encode(self) -> bytes:
-        file = io.BytesIO()
-        calls: dict[str, Any] = {
-            f"{part}/{name}": array for part, each in self.recording.items() for name, array in each.items()
-        }
-        np.savez(file, pixels=self.pixels, trial=self.trial, **calls)
-        return file.getvalue()
+    def stored(self) -> StoredArrays:
+        return StoredArrays.of({"": {"pixels": self.pixels, "trial": self.trial}, **self.recording})
 
     @classmethod
-    def decode(cls, data: bytes) -> "SourcePicture":
-        arrays, recording = dict(np.load(io.BytesIO(data))), Recording()
-        pixels, trial = arrays.pop("pixels"), arrays.pop("trial")
-        for path, array in arrays.items():
-            part, _, name = path.partition("/")
-            recording.setdefault(part, {})[name] = array
-        return cls(pixels, recording, trial)
+    def of(cls, stored: StoredArrays) -> "SourcePicture":
+        recording = stored.groups()
+        own = recording.pop("")
+        return cls(own["pixels"], recording, own["trial"])
 
 
 def pattern(width: int, height: int) -> Image.Image:
@@ -89,15 +83,20 @@ def _fewest_steps(checkpoint: Checkpoint) -> int:
     return steps
 
 
-def brief_request(checkpoint: Checkpoint, manifest: Manifest, task: Task) -> Request:
+def brief_request(
+    checkpoint: Checkpoint, manifest: Manifest, task: Task, controls: Sequence[str] = ()
+) -> Request:
     """A few steps at a small size. The guidance and the negative prompt are left to the artifact."""
     size = manifest.variant.size or (_REPACKED_SIZE if manifest.repacked else _SIZE)
-    request = Request(
-        " ".join([*manifest.tokens[:1], _PROMPT]), (0,), size=size, steps=_fewest_steps(checkpoint)
-    )
-    return (
-        request if task == "text-to-image" else with_start(replace(request, strength=1), task, pattern(*size))
-    )
+    # Each has a picture and a scale of its own, so that none can stand in for another.
+    steering = [
+        Control(name, pattern(*size).rotate(40 * at), 1 / (at + 1)) for at, name in enumerate(controls, 1)
+    ]
+    prompt = " ".join([*manifest.tokens[:1], _PROMPT])
+    request = Request(prompt, (0,), size=size, steps=_fewest_steps(checkpoint), controls=tuple(steering))
+    if task == "text-to-image":
+        return request
+    return with_start(replace(request, strength=None if task == "editing" else 1), task, pattern(*size))
 
 
 def draw_source(
@@ -114,14 +113,16 @@ def draw_source(
     own = checkpoint.sampling
     request = replace(request, guidance=own.guidance, negative_prompt=own.negative_prompt)
     pipeline = source_pipeline(checkpoint, manifest, networks, task, request)
-    recording = record(pipeline) if recorded else {}
+    recording = record(networks, checkpoint.networks) if recorded else {}
     trial = trial_run(pipeline.scheduler, own.steps or _USUAL_STEPS).numpy()
     output = call(pipeline, label, arguments_for(pipeline, request) | {"output_type": "np"})
     return SourcePicture(output.images[0], recording, trial)
 
 
 def _without_safety_checker(model: BuiltModel) -> BuiltModel:
-    components = {name: each for name, each in model.manifest.components.items() if name != "safety_checker"}
+    components = {
+        name: each for name, each in model.manifest.components.items() if role_of(name) != "safety_checker"
+    }
     return replace(
         model, manifest=model.manifest.model_copy(update={"components": components}), held=(*components,)
     )
@@ -134,14 +135,11 @@ def require_same_wiring(model: BuiltModel, task: Task, request: Request, source:
         model.folder, model.manifest, model.held, model.reference, recording=source.recording
     )
     (picture,) = generate(replayed, request, label=f"Replaying {model.manifest.tag}")
-    if not gate.relative_error(picture.pixels[None], source.pixels[None]) <= gate.FAULT_LIMIT:
+    if not gate.relative_error(picture.pixels[None], source.pixels[None]) <= FAULT_LIMIT:
         raise CheckError("its pipeline makes another picture of the decoder's output than diffusers does.")
     pipeline = assemble(replayed, replayed.components(), task, Choices())
     steps = pipeline.sampling.steps or _USUAL_STEPS
-    if (
-        not gate.relative_error(trial_run(pipeline.scheduler, steps).numpy(), source.trial)
-        <= gate.FAULT_LIMIT
-    ):
+    if not gate.relative_error(trial_run(pipeline.scheduler, steps).numpy(), source.trial) <= FAULT_LIMIT:
         raise CheckError(f"in {steps} steps, its scheduler does not do what the source's does.")
 
 

@@ -4,16 +4,20 @@ Nothing is rounded in a replay. So whatever the variant's precision, its tokeniz
 wiring must give each network the very inputs that diffusers gave it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
-from publisher.checks.gate import FAULT_LIMIT, relative_error
-from publisher.checks.probes import Arrays
+from publisher.arrays import Arrays
+from publisher.checkpoint import Network
+from publisher.checks.gate import relative_error
 from publisher.errors import CheckError
-from publisher.families.components import TOKENIZER_OF
+from publisher.families.components import component_of
+from publisher.families.slots import Role
+from publisher.networks.kinds import kind_of
+from publisher.precisions import FAULT_LIMIT
 
 # For each component, the inputs and outputs of all its calls, under the graph's names and one row after
 # another.
@@ -26,59 +30,20 @@ _CAUSES = {
 }
 
 
-def record(pipeline: Any) -> Recording:
-    """The record of the pipeline's calls from now on, which fills as it runs."""
+def record(modules: Mapping[str, Any], networks: Mapping[str, Network]) -> Recording:
+    """The record of the calls that the networks' modules get from now on. It fills as a pipeline runs."""
     recording: Recording = {}
 
-    def note(component: str, **tensors: Any) -> None:
+    def note(network: str, role: Role, /, **tensors: Any) -> None:
         rows = len(next(iter(tensors.values())))
-        arrays = recording.setdefault(component, {})
+        arrays = recording.setdefault(component_of(network, role), {})
         for name, tensor in tensors.items():
             array = tensor.numpy(force=True)
             array = np.broadcast_to(array, (rows, *array.shape[1:]))
             arrays[name] = np.concatenate([arrays[name], array]) if name in arrays else array.copy()
 
-    def after(method: Callable[..., Any], noting: Callable[..., None]) -> Callable[..., Any]:
-        def noted(*arguments: Any, **named: Any) -> Any:
-            result = method(*arguments, **named)
-            noting(result, *arguments, **named)
-            return result
-
-        return noted
-
-    def text_encoder(name: str) -> Callable[..., None]:
-        def noting(result: Any, input_ids: torch.Tensor, **others: Any) -> None:
-            outputs = dict(result)
-            states = {
-                f"hidden_states.{at}": state for at, state in enumerate(outputs.pop("hidden_states", ()))
-            }
-            note(name, input_ids=input_ids, **outputs, **states)
-
-        return noting
-
-    def unet(result: Any, sample: torch.Tensor, timestep: Any, **named: Any) -> None:
-        conditions = {
-            name: named[name]
-            for name in ("encoder_hidden_states", "timestep_cond")
-            if named.get(name) is not None
-        }
-        conditions |= named.get("added_cond_kwargs") or {}
-        note("unet", sample=sample, timestep=timestep.reshape(-1).float(), **conditions, out_sample=result[0])
-
-    def encode(result: Any, image: torch.Tensor, **others: Any) -> None:
-        note("vae_encoder", sample=image, latent_parameters=result[0].parameters)
-
-    def decode(result: Any, latents: torch.Tensor, **others: Any) -> None:
-        note("vae_decoder", latent_sample=latents, sample=result[0])
-
-    for name in TOKENIZER_OF:
-        if (encoder := getattr(pipeline, name, None)) is not None:
-            encoder.forward = after(encoder.forward, text_encoder(name))
-    pipeline.unet.forward = after(pipeline.unet.forward, unet)
-    pipeline.vae.encode, pipeline.vae.decode = (
-        after(pipeline.vae.encode, encode),
-        after(pipeline.vae.decode, decode),
-    )
+    for name, module in modules.items():
+        kind_of(networks[name].class_name).stand_in.record(module, partial(note, name))
     return recording
 
 

@@ -10,11 +10,11 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx_ir.passes.common import NameFixPass
 
+from publisher.arrays import Arrays
 from publisher.build_key import tool_versions
 from publisher.checks.emulation import PEAKS, emulate_fp16
-from publisher.checks.probes import Arrays
 from publisher.graph.emitter import dtype_of
-from publisher.graph.expansions import expand
+from publisher.graph.passes.expansion import ExpansionPass
 from publisher.runtime.graphs import Graph, OnnxGraph, OpenVinoGraph
 from publisher.runtime.sessions import CPU_PROVIDER, import_onnxruntime
 from publisher.targets.providers import TARGETS
@@ -105,7 +105,7 @@ class EmulatedGraph:
     def __init__(self, path: Path, exposed: Collection[str] = (), *, measuring: bool = True) -> None:
         model = ir.load(path)
         expose(model.graph, exposed)
-        expand(model.graph, keep=["LayerNormalization"])
+        ExpansionPass(["LayerNormalization"])(model)
         self._modules = emulate_fp16(model.graph, measuring=measuring)
         # The optimizer would undo the rounding, and copy every weight.
         self._graph = _in_own_types(model, _session(path, model, TARGETS["cpu"], {}, optimized=False))

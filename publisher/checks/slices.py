@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import onnx
 
-from publisher.checks.probes import Arrays
+from publisher.arrays import Arrays
 from publisher.checks.runs import lean_options
 from publisher.runtime.sessions import ProviderError, open_session
 from publisher.targets.providers import TARGETS

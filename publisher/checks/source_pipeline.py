@@ -11,8 +11,15 @@ from publisher.artifact.manifest import Manifest
 from publisher.checkpoint import SCHEDULER_FILE, Checkpoint
 from publisher.families.components import TOKENIZER_OF
 from publisher.families.family import Task
+from publisher.networks.kinds import settings_of
 from publisher.runtime.drawing import Request
-from publisher.runtime.pipelines import construct, diffusers_class, load_tokenizer, with_own_settings
+from publisher.runtime.pipelines import (
+    construct,
+    diffusers_class,
+    load_tokenizer,
+    with_controlnets,
+    with_own_settings,
+)
 from publisher.runtime.prompts import chunks_of
 from publisher.runtime.scheduling import make_scheduler, starts_twice
 
@@ -30,10 +37,8 @@ def written_out(files: Mapping[str, object]) -> Iterator[Path]:
 
 def source_tokenizer(checkpoint: Checkpoint, encoder: str) -> Any:
     """From the source's own files, with the recipe's tokens added as diffusers adds them."""
-    name, positions = (
-        TOKENIZER_OF[encoder],
-        checkpoint.networks[encoder].config.get("max_position_embeddings", 77),
-    )
+    network, name = checkpoint.networks[encoder], TOKENIZER_OF[encoder]
+    positions = settings_of(network.class_name, network.config).prompt_length
     with written_out(
         {path: data for path, data in checkpoint.originals.items() if path.startswith(f"{name}/")}
     ) as folder:
@@ -73,12 +78,17 @@ def source_pipeline(
         if encoder in networks
     }
     parts = {**networks, **tokenizers, "scheduler": make_scheduler(json.loads(scheduler))}
-    pipeline_class = diffusers_class(manifest, task)
-    pipeline = construct(pipeline_class, checkpoint.index or {}, parts)
+    index, pipeline_class = checkpoint.index or {}, diffusers_class(manifest, task)
+    pipeline = construct(pipeline_class, index, parts)
+    if request.controls:
+        # As with diffusers' `from_pipe`, it gets the scheduler that the plain pipeline has repaired.
+        pipeline_class = diffusers_class(manifest, task, controlled=True)
+        parts = with_controlnets(parts, [control.name for control in request.controls])
+        pipeline = construct(pipeline_class, index, parts)
     if not starts_twice(pipeline.scheduler, request.steps or 1) and all(
         _diffusers_can_read(pipeline, tokenizer, text)
         for tokenizer in tokenizers.values()
         for text in (request.prompt, request.negative_prompt or "")
     ):
         return pipeline
-    return construct(with_own_settings(pipeline_class), checkpoint.index or {}, parts)
+    return construct(with_own_settings(pipeline_class), index, parts)

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from publisher.architectures import skeleton, stored_parameters
+from publisher.arrays import Arrays
 from publisher.checkpoint import Network, StoredTensor
-from publisher.checks.probes import Arrays
+from publisher.families.slots import Role
+from publisher.networks.kinds import kind_of
+from publisher.networks.skeleton import skeleton
 
 # Pixels, over the batch, up to which double precision takes no more than seconds.
 _MOST_PIXELS_IN_FP64 = 2**16
@@ -53,8 +55,7 @@ def _release(layer: Any, *hook_arguments: object) -> None:
 
 def streamed_module(network: Network, dtype: str = "float32") -> Any:
     """The module in `dtype`. Each layer reads its weights when it is called and drops them afterwards."""
-    module = skeleton(network.class_name, network.config)
-    names = {parameter: name for name, parameter in stored_parameters(module).items()}
+    module, names = skeleton(network.class_name, network.config)
     for layer in module.modules():
         own = {name: network.tensors[names[value]] for name, value in layer.named_parameters(recurse=False)}
         if next(layer.children(), None) is not None:
@@ -66,73 +67,24 @@ def streamed_module(network: Network, dtype: str = "float32") -> Any:
     return module
 
 
-def _text_encoder(module: Any, input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
-    outputs = dict(module(input_ids.long(), output_hidden_states=True))
-    return outputs | {f"hidden_states.{at}": state for at, state in enumerate(outputs.pop("hidden_states"))}
+def call(network: Network, role: Role, module: Any, inputs: Arrays) -> Mapping[str, torch.Tensor]:
+    """Call the network's module as its graph for this role was traced."""
+    run = kind_of(network.class_name).torch_network.calls[role].run
+    return run(module, **{name: torch.from_numpy(array) for name, array in inputs.items()})
 
 
-def _unet(module: Any, **inputs: Any) -> dict[str, torch.Tensor]:
-    added = {name: inputs.pop(name) for name in ("text_embeds", "time_ids") if name in inputs}
-    return {"out_sample": module(**inputs, added_cond_kwargs=added).sample}
-
-
-def _vae_encoder(module: Any, sample: torch.Tensor) -> dict[str, torch.Tensor]:
-    distribution = module.encode(sample).latent_dist
-    return {"latent_sample": distribution.mean, "latent_parameters": distribution.parameters}
-
-
-def _vae_decoder(module: Any, latent_sample: torch.Tensor) -> dict[str, torch.Tensor]:
-    return {"sample": module.decode(latent_sample).sample}
-
-
-def _safety_checker(module: Any, clip_input: torch.Tensor, images: torch.Tensor) -> dict[str, torch.Tensor]:
-    from diffusers.pipelines.stable_diffusion.safety_checker import cosine_distance
-
-    seen: list[torch.Tensor] = []
-    with module.visual_projection.register_forward_hook(lambda layer, inputs, output: seen.append(output)):
-        shown, flags = module.forward_onnx(clip_input, images.clone())
-    (embeds,) = seen
-    return {
-        "out_images": shown,
-        "has_nsfw_concepts": flags,
-        "image_embeds": embeds,
-        "special_margins": cosine_distance(embeds, module.special_care_embeds)
-        - module.special_care_embeds_weights,
-        "concept_margins": cosine_distance(embeds, module.concept_embeds) - module.concept_embeds_weights,
-    }
-
-
-_RUNS: dict[str, Callable[..., dict[str, torch.Tensor]]] = {
-    "text_encoder": _text_encoder,
-    "text_encoder_2": _text_encoder,
-    "unet": _unet,
-    "vae_encoder": _vae_encoder,
-    "vae_decoder": _vae_decoder,
-    "safety_checker": _safety_checker,
-}
-
-
-def call(component: str, module: Any, inputs: Arrays) -> dict[str, torch.Tensor]:
-    """With the inputs and outputs named as in the graph."""
-    return _RUNS[component](module, **{name: torch.from_numpy(array) for name, array in inputs.items()})
-
-
-def run_in_torch(component: str, network: Network, inputs: Arrays) -> Arrays:
+def run_in_torch(network: Network, role: Role, inputs: Arrays) -> Arrays:
     module, peaks = streamed_module(network), [0.0]
-    if component == "vae_encoder":
-        module.encoder.mid_block.register_forward_hook(
+    if watched := kind_of(network.class_name).torch_network.magnifies_rounding.get(role):
+        module.get_submodule(watched).register_forward_hook(
             lambda layer, given, output: peaks.append(float(output.abs().max()))
         )
     with torch.no_grad():
-        outputs = call(component, module, inputs)
-        if max(peaks) > _MAGNIFYING_PEAK and inputs["sample"][:, 0].size <= _MOST_PIXELS_IN_FP64:
+        outputs = call(network, role, module, inputs)
+        if max(peaks) > _MAGNIFYING_PEAK and next(iter(inputs.values()))[:, 0].size <= _MOST_PIXELS_IN_FP64:
             # On small pictures, torch's own fp32 is then up to 7e-5 from the truth.
-            outputs = call(
-                component,
-                streamed_module(network, "float64"),
-                {"sample": inputs["sample"].astype(np.float64)},
-            )
+            doubles = {name: array.astype(np.float64) for name, array in inputs.items()}
+            outputs = call(network, role, streamed_module(network, "float64"), doubles)
     return {
-        name: (tensor.float() if tensor.is_floating_point() else tensor).numpy()
-        for name, tensor in outputs.items()
+        name: (each.float() if each.is_floating_point() else each).numpy() for name, each in outputs.items()
     }

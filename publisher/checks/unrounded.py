@@ -14,23 +14,21 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
-from numpy.typing import NDArray
 from onnx_ir.passes.common import NameFixPass
 
+from publisher.arrays import Array, Arrays
 from publisher.checkpoint import StoredTensor
-from publisher.checks.probes import Arrays, Case
+from publisher.checks.cases import Case
 from publisher.checks.runs import expose
 from publisher.checks.slices import run_in_slices
 from publisher.errors import CheckError
 from publisher.graph.emitter import FP16, FP32, Emitter, dtype_of, replace
-from publisher.graph.expansions import expand
+from publisher.graph.passes.expansion import ExpansionPass
 from publisher.runtime.graphs import import_openvino
 from publisher.template import Template
 from publisher.weights.evaluation import cast, evaluate
 from publisher.weights.reading import read_once
 from publisher.weights.writer import WORKERS
-
-Array = NDArray[Any]
 
 
 @dataclass(frozen=True)
@@ -171,7 +169,7 @@ def run_unrounded(path: Path, converted: Path | None, source: Unrounded) -> Arra
     expose(graph, source.case.expected)
     if source.quantized:
         _dequantize(graph)
-    expand(graph, keep=["LayerNormalization"])
+    ExpansionPass(["LayerNormalization"])(model)
     NameFixPass()(model)
     inputs = {name: array.astype(types[name]) for name, array in source.case.inputs.items()}
     sizes = {name: 4 * math.prod(weight.shape) for name, weight in weights.items()}

@@ -4,6 +4,7 @@ import math
 import os
 import secrets
 from dataclasses import asdict
+from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -42,6 +43,18 @@ def _png(context: click.Context, option: click.Parameter, path: Path) -> Path:
     if path.suffix.lower() != ".png":
         raise click.BadParameter("must end in .png, the format that holds the prompt and seed.")
     return path
+
+
+def _controls(
+    context: click.Context, option: click.Parameter, values: tuple[str, ...]
+) -> list[tuple[str, Path]]:
+    pairs = [value.partition("=") for value in values]
+    if not all(name and file for name, _, file in pairs):
+        raise click.BadParameter("must be a ControlNet's name and a picture, such as canny=edges.png.")
+    # A shell expands no ~ after an equals sign.
+    files = (os.path.expanduser(file) for _, _, file in pairs)  # noqa: PTH111
+    paths = (Path(str(_PICTURE.convert(file, option, context))) for file in files)
+    return [(name.lower(), path) for (name, _, _), path in zip(pairs, paths, strict=True)]
 
 
 def _print_profile(profile: "Profile") -> None:
@@ -144,6 +157,28 @@ def _print_profile(profile: "Profile") -> None:
     metavar="FRACTION",
     help="With --image: how far to depart from it.",
 )
+@click.option(
+    "--image-guidance",
+    type=click.FloatRange(min=1),
+    callback=_finite,
+    metavar="SCALE",
+    help="With --image and an editing model: how closely to keep to the image. Default: 1.5.",
+)
+@click.option(
+    "--control",
+    multiple=True,
+    callback=_controls,
+    metavar="NAME=PICTURE",
+    help="Steer with the artifact's ControlNet NAME. PICTURE is what that takes, such as edges. Repeatable.",
+)
+@click.option(
+    "--control-scale",
+    multiple=True,
+    type=click.FloatRange(0, 100),
+    callback=lambda context, option, values: [_finite(context, option, value) for value in values],
+    metavar="SCALE",
+    help="How strongly to steer: once for all the --control options, or once for each. Default: 1.",
+)
 @click.option("--refiner", metavar="DIR_OR_REF", help="An SDXL refiner for the last steps.")
 @click.option(
     "--refine-from",
@@ -171,24 +206,45 @@ def command(model: str, output: Path, profiled: bool, as_json: bool, **options: 
       publisher generate acme/sd15-onnx:fp16-cuda --prompt "a lighthouse at dusk" -o lighthouse.png
       publisher generate model --prompt "as a watercolour" --image photo.jpg --strength 0.6 -o art.png
       publisher generate model --prompt "a red door" --image house.png --mask door.png -o house2.png
+      publisher generate model --prompt "a glass house" --control canny=edges.png -o house3.png
       publisher generate sdxl --refiner refiner --prompt "a fox" --steps 30 --seed 7 -o fox.png
     """
-    for option, needed in (("mask", "image"), ("strength", "image"), ("refine_from", "refiner")):
-        if options[option] is not None and options[needed] is None:
+    for option, needed in (
+        ("mask", "image"),
+        ("strength", "image"),
+        ("image_guidance", "image"),
+        ("control_scale", "control"),
+        ("refine_from", "refiner"),
+    ):
+        if options[option] not in (None, []) and not options[needed]:
             raise click.UsageError(f"--{option.replace('_', '-')} needs --{needed}.")
+    controls, scales = options["control"], options["control_scale"] or [1.0]
+    if len(scales) not in (1, len(controls)):
+        raise click.UsageError(
+            f"Give --control-scale once, or once for each of the {len(controls)} --control."
+        )
+
     from publisher import generator
 
     generator.require_generate_extra()
-    from publisher.runtime.image_files import is_generated, read_mask, read_picture, save_png
+    from publisher.runtime.image_files import (
+        is_generated,
+        read_control_picture,
+        read_mask,
+        read_picture,
+        save_png,
+    )
 
     image = options["image"] and read_picture(options["image"])
     mask = options["mask"] and read_mask(options["mask"])
+    steering = [read_control_picture(file) for _, file in controls]
+    inputs = [*filter(None, (options["image"], options["mask"])), *(file for _, file in controls)]
     numbers = range(1, options["batch"] + 1)
     paths = (
         [output.with_stem(f"{output.stem}-{number}") for number in numbers] if len(numbers) > 1 else [output]
     )
     for path in filter(Path.exists, paths):
-        if any(options[name] and path.samefile(options[name]) for name in ("image", "mask")):
+        if any(map(path.samefile, inputs)):
             raise PublisherError(f"{path} is an input of this command. Name another file with -o.")
         if not is_generated(path):
             raise PublisherError(f"{path} exists, and `generate` did not make it. Name another file with -o.")
@@ -203,7 +259,7 @@ def command(model: str, output: Path, profiled: bool, as_json: bool, **options: 
     )
     assert base is not None
 
-    from publisher.runtime.drawing import Request
+    from publisher.runtime.drawing import Control, Request
     from publisher.runtime.generation import REFINE_FROM, generate
     from publisher.runtime.pipelines import Choices
     from publisher.runtime.profiling import Profile
@@ -213,9 +269,18 @@ def command(model: str, output: Path, profiled: bool, as_json: bool, **options: 
         seeds=tuple(range(first, first + options["batch"])),
         image=image,
         mask=mask,
+        controls=tuple(map(Control, (name for name, _ in controls), steering, cycle(scales))),
         **{
             name: options[name]
-            for name in ("prompt", "negative_prompt", "size", "steps", "guidance", "strength")
+            for name in (
+                "prompt",
+                "negative_prompt",
+                "size",
+                "steps",
+                "guidance",
+                "strength",
+                "image_guidance",
+            )
         },
     )
     profile = Profile([], []) if profiled else None

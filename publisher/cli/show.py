@@ -71,6 +71,9 @@ def _show(manifest: "Manifest", published: dict[str, object]) -> None:
         "onnxruntime": manifest.minimum_onnxruntime and f"{manifest.minimum_onnxruntime} or newer",
         "source": " ".join(filter(None, (origin.name, origin.file, origin.revision))),
         "vae": manifest.lineage.vae and manifest.lineage.vae.name,
+        "controlnets": ", ".join(
+            f"{name}: {each.file or each.name}" for name, each in manifest.lineage.controlnets.items()
+        ),
         "loras": ", ".join(
             f"{lora.origin.file or lora.origin.name} x {lora.scale}" for lora in manifest.lineage.loras
         ),

@@ -6,7 +6,9 @@ from typing import Literal
 
 from publisher.families.slots import Slot
 
-Task = Literal["text-to-image", "image-to-image", "inpainting"]
+Task = Literal["text-to-image", "image-to-image", "inpainting", "editing"]
+# The tasks that need a denoiser of their own, by the channels that it takes.
+TASK_BY_CHANNELS: dict[int, Task] = {9: "inpainting", 8: "editing"}
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,8 @@ class Pipelines:
     """diffusers' pipeline classes for one way of encoding a prompt and calling a denoiser."""
 
     by_task: Mapping[Task, str]
+    # The same with ControlNets.
+    controlled: Mapping[Task, str]
     # The text encoder without which it cannot draw.
     prompt_encoder: Slot
     hub_tag: str
@@ -25,6 +29,8 @@ class Pipelines:
     # Whether it applies a VAE's `latents_mean` and `latents_std`.
     normalizes_latents: bool = False
     has_refiner: bool = False
+    # The tasks whose pipelines mend an old scheduler's config as they load it.
+    repairs_scheduler: tuple[Task, ...] = ()
 
     @property
     def tasks(self) -> dict[str, Task]:
@@ -41,6 +47,8 @@ class LatentSpace:
     """
 
     title: str
+    # The official VAE.
+    repo: str
     pixels_per_latent: int
     scaling_factor: float
     post_quant_conv: tuple[float, ...]

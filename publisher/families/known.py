@@ -7,13 +7,13 @@ from publisher.families.family import Family, Pipelines
 
 FAMILIES = {family.name: family for family in (*sd1.FAMILIES, *sd2.FAMILIES, *sdxl.FAMILIES)}
 ARCHITECTURES = {family.architecture.name: family.architecture for family in FAMILIES.values()}
+PIPELINES = list({each.pipelines.hub_tag: each.pipelines for each in ARCHITECTURES.values()}.values())
 FAMILY_BY_SHA256 = {sha256: family.name for family in FAMILIES.values() for sha256 in family.files}
 
 
 def pipelines_of(class_name: str | None) -> Pipelines | None:
     """The pipelines among which diffusers' class is, if it is a known one."""
-    known = (architecture.pipelines for architecture in ARCHITECTURES.values())
-    return next((pipelines for pipelines in known if class_name in pipelines.tasks), None)
+    return next((pipelines for pipelines in PIPELINES if class_name in pipelines.tasks), None)
 
 
 def recognise(facts: Mapping[str, object]) -> Family:

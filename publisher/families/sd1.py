@@ -8,6 +8,12 @@ PIPELINES = Pipelines(
         "text-to-image": "StableDiffusionPipeline",
         "image-to-image": "StableDiffusionImg2ImgPipeline",
         "inpainting": "StableDiffusionInpaintPipeline",
+        "editing": "StableDiffusionInstructPix2PixPipeline",
+    },
+    controlled={
+        "text-to-image": "StableDiffusionControlNetPipeline",
+        "image-to-image": "StableDiffusionControlNetImg2ImgPipeline",
+        "inpainting": "StableDiffusionControlNetInpaintPipeline",
     },
     prompt_encoder=TEXT_ENCODER,
     hub_tag="stable-diffusion",
@@ -16,13 +22,14 @@ PIPELINES = Pipelines(
         "LatentConsistencyModelImg2ImgPipeline": "image-to-image",
     },
     has_safety_checker=True,
+    repairs_scheduler=("text-to-image", "image-to-image", "inpainting"),
 )
 
 LATENTS = LatentSpace(
     title="Stable Diffusion 1 and 2",
+    repo="stabilityai/sd-vae-ft-mse",
     pixels_per_latent=8,
     scaling_factor=0.18215,
-    # From stabilityai/sd-vae-ft-mse.
     post_quant_conv=(
         *(-0.3498, -0.2809, 0.0461, 0.3886, -0.0985, -0.0287, 0.0560, -0.3392),
         *(-0.2296, -0.0335, -0.4709, 0.2598, 0.2515, -0.2746, -0.0686, -0.2167),
@@ -78,5 +85,16 @@ FAMILIES = (
         license="creativeml-openrail-m",
         marks={"in_channels": 9},
         files=("c6bbc15e3224e6973459ba78de4998b80b50112b0ae5b5c67113d56b4e366b19",),
+    ),
+    Family(
+        name="instruct-pix2pix",
+        title="InstructPix2Pix",
+        architecture=_SD1,
+        repo="timbrooks/instruct-pix2pix",
+        revision="31519b5cb02a7fd89b906d88731cd4d6a7bbf88d",
+        # Its own licence is MIT, and its weights are tuned from Stable Diffusion 1.5's.
+        license="creativeml-openrail-m",
+        marks={"in_channels": 8},
+        files=("fbc31a67aab29ad38eef622a252d3fa4b0a81d4a4dc65da416cf45b13aa67688",),
     ),
 )

@@ -11,6 +11,11 @@ _PIPELINES = Pipelines(
         "image-to-image": "StableDiffusionXLImg2ImgPipeline",
         "inpainting": "StableDiffusionXLInpaintPipeline",
     },
+    controlled={
+        "text-to-image": "StableDiffusionXLControlNetPipeline",
+        "image-to-image": "StableDiffusionXLControlNetImg2ImgPipeline",
+        "inpainting": "StableDiffusionXLControlNetInpaintPipeline",
+    },
     prompt_encoder=TEXT_ENCODER_2,
     hub_tag="stable-diffusion-xl",
     reads_hidden_states=True,
@@ -20,9 +25,9 @@ _PIPELINES = Pipelines(
 
 _LATENTS = LatentSpace(
     title="SDXL",
+    repo="stabilityai/sdxl-vae",
     pixels_per_latent=8,
     scaling_factor=0.13025,
-    # From stabilityai/sdxl-vae.
     post_quant_conv=(
         *(-0.3021, -0.4248, 0.1448, 0.3891, -0.2475, 0.0104, 0.1011, -0.4422),
         *(-0.2848, -0.0360, -0.5921, 0.1514, 0.3191, -0.4417, -0.2182, -0.2157),

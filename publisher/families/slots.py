@@ -35,11 +35,14 @@ TEXT_ENCODER_2 = Slot(
     {"text_encoder": "text_encoder_2"},
     tokenizer="tokenizer_2",
 )
-UNET = Slot("unet", ("UNet2DConditionModel",), {"denoiser": "unet"})
+# Its second graph takes the ControlNets' residuals. OnnxStack looks for that one under `controlnet`.
+UNET = Slot("unet", ("UNet2DConditionModel",), {"denoiser": "unet", "controlled_denoiser": "controlnet"})
 VAE = Slot("vae", ("AutoencoderKL",), {"encoder": "vae_encoder", "decoder": "vae_decoder"})
 SAFETY_CHECKER = Slot(
     "safety_checker", ("StableDiffusionSafetyChecker",), {"safety_checker": "safety_checker"}
 )
+# A recipe adds any number of these. The name that it gives each completes the component's.
+CONTROLNETS = Slot("controlnets", ("ControlNetModel",), {"control": "controlnet_"})
 
-# In the order in which they are built and listed.
+# Those that a source can fill, in the order in which they are built and listed.
 SLOTS = {slot.name: slot for slot in (TEXT_ENCODER, TEXT_ENCODER_2, UNET, VAE, SAFETY_CHECKER)}

@@ -16,7 +16,11 @@ from publisher.template import WEIGHTS_FILE, Weight
 
 FP32 = ir.DataType.FLOAT
 FP16 = ir.DataType.FLOAT16
+INT32 = ir.DataType.INT32
 INT64 = ir.DataType.INT64
+BOOL = ir.DataType.BOOL
+# By the name of a precision's arithmetic.
+FLOAT_TYPES = {"fp32": FP32, "fp16": FP16}
 MICROSOFT = "com.microsoft"
 # The key under which an fp16 constant keeps its fp32 bytes.
 UNROUNDED = "unrounded"
@@ -24,24 +28,14 @@ UNROUNDED = "unrounded"
 
 @dataclass(frozen=True)
 class Dim:
-    """A size known only at run time. Equal names mean equal sizes; `value` has this size along `axis`.
-
-    `factor` is the fixed number that a run-time size was multiplied by.
-    """
+    """A size known only at run time. Equal names mean equal sizes; `value` has this size along `axis`."""
 
     name: str
     value: ir.Value | None = field(default=None, compare=False)
     axis: int = field(default=0, compare=False)
-    factor: int = field(default=1, compare=False)
 
     def __mul__(self, other: "Size") -> "Dim":
-        return Dim(
-            f"{self.name}*{other}", factor=self.factor * (other if isinstance(other, int) else other.factor)
-        )
-
-    def __mod__(self, other: int) -> "Dim":
-        # Never equal to 0, so a model that asks takes the branch that is right for every size.
-        return Dim(f"{self.name}%{other}")
+        return Dim(f"( {self.name} ) * ( {other} )")
 
     def __str__(self) -> str:
         return self.name
@@ -85,12 +79,12 @@ def unrounded_constants(graph: ir.Graph) -> dict[str, bytes]:
     }
 
 
-def bias_after(product: ir.Node) -> ir.Node | None:
-    """The node that adds a bias to this one's result, if that is its only use."""
-    users = product.outputs[0].consumers()
-    return (
-        users[0] if len(users) == 1 and users[0].op_type == "Add" and weight_of(users[0].inputs[1]) else None
-    )
+def number_of(value: ir.Value | None) -> float | None:
+    """The number that a scalar constant holds, as it was before any rounding to fp16."""
+    if value is None or value.const_value is None or weight_of(value) or value.const_value.shape.rank():
+        return None
+    exact = value.meta.get(UNROUNDED)
+    return float(value.const_value.numpy() if exact is None else np.frombuffer(exact, np.float32)[0])
 
 
 def scope_of(node: ir.Node) -> str:
@@ -174,22 +168,35 @@ class Emitter:
         output.shape = first.shape
         return output
 
-    def constant(self, array: NDArray[Any]) -> ir.Value:
-        name = "constant_" + xxhash.xxh3_64_hexdigest(
-            f"{array.dtype}{array.shape}".encode() + array.tobytes()
-        )
+    def copy(self, value: ir.Value) -> ir.Value:
+        """A new value with the same numbers, even where one was emitted before."""
+        self._emitted.pop(("Identity", value, "{}", 1), None)
+        return self.elementwise("Identity", value)
+
+    def set_shape(self, value: ir.Value, sizes: Sequence[Size]) -> None:
+        value.shape = onnx_shape(sizes)
+
+    def constant(self, array: NDArray[Any], unrounded: bytes = b"") -> ir.Value:
+        """`unrounded` has the fp32 bytes of an array in fp16."""
+        content = f"{array.dtype}{array.shape}".encode() + array.tobytes() + unrounded
+        name = f"constant_{xxhash.xxh3_64_hexdigest(content)}"
         if name not in self.graph.initializers:
-            self._initializer(ir.tensor(array, name=name))
+            value = self._initializer(ir.tensor(array, name=name))
+            value.meta.update({UNROUNDED: unrounded} if unrounded else {})
         return self.graph.initializers[name]
 
     def ints(self, *values: int) -> ir.Value:
         return self.constant(np.array(values, np.int64))
 
+    def numbers(self, array: NDArray[Any], dtype: ir.DataType) -> ir.Value:
+        """A constant of this type. In fp16 it remembers its fp32 numbers, for the checks."""
+        if dtype != FP16:
+            return self.constant(array.astype(dtype.numpy(), order="C"))
+        exact = array.astype(np.float32, order="C")
+        return self.constant(exact.astype(np.float16), exact.tobytes())
+
     def scalar(self, number: float, like: ir.Value) -> ir.Value:
-        value = self.constant(np.array(number, dtype_of(like).numpy()))
-        if value.dtype == FP16:
-            value.meta[UNROUNDED] = np.float32(number).tobytes()
-        return value
+        return self.numbers(np.array(number), dtype_of(like))
 
     def weight(self, weight: Weight, dtype: ir.DataType) -> ir.Value:
         """A placeholder for an initializer that the checkpoint will fill."""
@@ -211,13 +218,15 @@ class Emitter:
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         if value.dtype == dtype:
             return value
-        if weight := weight_of(value):
+        if (weight := weight_of(value)) and dtype.is_floating_point():
             return self.weight(weight, dtype)
         output = self.elementwise("Cast", value, to=int(dtype))
         output.dtype = dtype
         return output
 
     def transpose(self, value: ir.Value, *order: int) -> ir.Value:
+        if list(order) == sorted(order):
+            return value
         sizes = sizes_of(value)
         moved = [axis for axis in order if sizes[axis] != 1]
         shape = [sizes[axis] for axis in order]
@@ -251,13 +260,14 @@ class Emitter:
         for origin in origins:
             if origin is not None and sizes_of(origin) == tuple(sizes):
                 return self.op("Shape", origin, dtype=INT64)
-        parts = [
-            self.ints(size)
-            if isinstance(size, int)
-            else self.op("Gather", self.op("Shape", size.value, dtype=INT64), self.ints(size.axis))
-            for size in sizes
-        ]
+        parts = [self.size_vector(size) for size in sizes]
         return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=0)
+
+    def size_vector(self, size: Size) -> ir.Value:
+        """One size as an int64 vector."""
+        if isinstance(size, int):
+            return self.ints(size)
+        return self.op("Gather", self.op("Shape", size.value, dtype=INT64), self.ints(size.axis))
 
     def split(self, value: ir.Value, parts: int, axis: int = -1) -> Sequence[ir.Value]:
         sizes = list(sizes_of(value))
@@ -269,12 +279,14 @@ class Emitter:
             output.shape = onnx_shape(sizes)
         return outputs
 
-    def reduce(self, operator: str, value: ir.Value, axis: int = -1) -> ir.Value:
-        sizes = list(sizes_of(value))
-        sizes[axis] = 1
-        if self.opset >= 18:
-            return self.op(operator, value, self.ints(axis), shape=sizes)
-        return self.op(operator, value, axes=[axis], shape=sizes)
+    def reduce(self, operator: str, value: ir.Value, *axes: int) -> ir.Value:
+        """Along the axes, by default the last one. They are kept, with a size of 1."""
+        sizes, axes = list(sizes_of(value)), axes or (-1,)
+        for axis in axes:
+            sizes[axis] = 1
+        if self.opset >= 18 or operator == "ReduceSum":
+            return self.op(operator, value, self.ints(*axes), shape=sizes)
+        return self.op(operator, value, axes=list(axes), shape=sizes)
 
 
 def operator_of(node: ir.Node | None) -> str | None:

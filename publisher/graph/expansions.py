@@ -4,13 +4,13 @@ The build uses these for what a target or an opset lacks, and the checks to run 
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from publisher.graph.emitter import FP32, Dim, Emitter, dtype_of, operator_of, replace, sizes_of
+from publisher.graph.emitter import FP32, Dim, Emitter, dtype_of, sizes_of
 
 # Low enough for softmax to give 0, and far from fp16's end.
 MASKED = -10_000.0
@@ -207,14 +207,3 @@ def features_of(node: ir.Node) -> set[str]:
         }
         features |= {form for form, used in forms.items() if used}
     return features
-
-
-def expand(graph: ir.Graph, keep: Collection[str] = ()) -> None:
-    """Replace every node that has a definition here, unless all its features are in `keep`."""
-    emit = Emitter(graph)
-    for node in graph:
-        definition = DEFINITIONS.get(operator_of(node) or "")
-        if definition and not features_of(node).issubset(keep):
-            with emit.before(node):
-                attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-                replace(node, definition(emit, *node.inputs, **attributes))

@@ -6,9 +6,18 @@ from dataclasses import dataclass
 
 from publisher.artifact.documents import CARD, CHECKSUMS, LEDGER, MANIFEST, SIGNATURE
 from publisher.checkpoint import SAMPLING_FILE, SCHEDULER_FILE
-from publisher.families.components import NETWORK_OF, TOKENIZER_OF
+from publisher.families.components import (
+    NETWORK_OF,
+    TOKENIZER_OF,
+    components_for,
+    network_of,
+    recipe_name,
+    role_of,
+    with_role,
+)
 from publisher.planner.cards import has_own_license
 from publisher.planner.decisions import Decision
+from publisher.precisions import PRECISIONS
 from publisher.recipe.spec import CheckLevel, Recipe, Variant
 from publisher.sources.estimate import SourceEstimate, estimate
 from publisher.sources.locations import model_files
@@ -16,8 +25,6 @@ from publisher.targets.providers import TARGETS
 
 FREE_PRIVATE_STORAGE = 100 * 10**9
 
-# int8 keeps its sensitive layers in fp32.
-_BYTES_PER_PARAMETER = {"fp32": 4, "fp16": 2, "int8": 1.2}
 _TOKENIZER_FILES = ("merges.txt", "special_tokens_map.json", "tokenizer_config.json", "vocab.json")
 # Peak memory in bytes, from the builds in docs/benchmarks.md.
 _UNCHECKED_MEMORY = 1.1e9
@@ -46,20 +53,20 @@ def _sizes(recipe: Recipe, variant: Variant, source: SourceEstimate) -> dict[str
     """The bytes of each component that the variant has."""
     wanted = model_files.networks_wanted(recipe)
     return {
-        name: count * _BYTES_PER_PARAMETER[variant.precision_of(name)]
+        name: count * PRECISIONS[variant.precision_of(name)].bytes_per_parameter
         for name, count in source.parameters.items()
-        if NETWORK_OF[name] in wanted and name in (recipe.components or NETWORK_OF)
+        if role_of(name) == "control"
+        or (NETWORK_OF[name] in wanted and name in (recipe.components or NETWORK_OF))
     }
 
 
 def weights_key(tag: str, variant: Variant, component: str) -> tuple[object, ...]:
     """Equal for the variants of one recipe in which the component has the same weights file."""
     precision = variant.precision_of(component)
-    if precision == "int8" or variant.format == "openvino":
+    if PRECISIONS[precision].is_calibrated or variant.format == "openvino":
         return component, tag
-    kept = [one for one in variant.keep_fp32 if precision != "fp32" and one.partition(".")[0] == component]
-    arrangement = TARGETS[variant.target].weights_layout(NETWORK_OF[component], variant.opset)
-    return component, precision, *kept, *arrangement
+    arrangement = TARGETS[variant.target].weights_layout(role_of(component), variant.opset)
+    return component, precision, *variant.modules_in_fp32(component), *arrangement
 
 
 def _memory(recipe: Recipe, variant: Variant, source: SourceEstimate, check: CheckLevel) -> float:
@@ -122,14 +129,17 @@ def files_sent(
         return ()
     variant = recipe.variants[decision.tag]
     sizes, files = _sizes(recipe, variant, source), list(source.licences)
-    for name, size in sizes.items():
+    for name in components_for(map(network_of, sizes)):
+        # A controlled denoiser has the plain one's weights.
+        if (size := sizes.get(name, sizes.get(recipe_name(name)))) is None:
+            continue
         count = math.ceil(size / recipe.shard_size)
         weights = "weights.pb" if count == 1 else "weights-*-of-*.pb"
         weights = "openvino_model.bin" if variant.format == "openvino" else weights
         files += [f"{name}/{file}" for file in ("config.json", variant.graph_file, weights)]
-    if "unet" in source.parameters:
+    if with_role(source.parameters, "denoiser"):
         files += [model_files.INDEX, SCHEDULER_FILE, f"{SAMPLING_FILE} (if the model has settings)"]
-        files += ["feature_extractor/preprocessor_config.json"] if "safety_checker" in sizes else []
+        files += ["feature_extractor/preprocessor_config.json"] if with_role(sizes, "safety_checker") else []
     for folder in (TOKENIZER_OF[name] for name in source.parameters if name in TOKENIZER_OF):
         files += [f"{folder}/{file}" for file in _TOKENIZER_FILES]
         files.append(f"{folder}/added_tokens.json (if it has textual inversions)")

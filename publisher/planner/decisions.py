@@ -104,10 +104,13 @@ def _pin(model: SelectedModel) -> Lineage | Exception:
         return error
 
 
-def inputs_of(model: SelectedModel, tag: str, lineage: Lineage, check: CheckLevel) -> dict[str, str]:
-    return {
-        name: key_of(part) for name, part in build_key.key_parts(model.recipe, tag, lineage, check).items()
-    }
+def inputs_of(
+    model: SelectedModel, manifest: Manifest, lineage: Lineage, check: CheckLevel
+) -> dict[str, str]:
+    """A hash of each part of the variant's build key. `manifest` is that of a build from the same source."""
+    source_parts = build_key.source_parts_of(manifest.build_key)
+    parts = build_key.key_parts(model.recipe, manifest.tag, lineage, check, source_parts)
+    return {name: key_of(part) for name, part in parts.items()}
 
 
 def _check_level(manifest: Manifest) -> CheckLevel:
@@ -119,7 +122,7 @@ def _has_same_inputs(model: SelectedModel, head: Snapshot, lineage: Lineage) -> 
     """Whether the recipe still gives the published build key, the level of its checks aside."""
     try:
         level = _check_level(head.manifest)
-        return head.manifest.build_key == build_key.build_key(model.recipe, head.tag, lineage, level)
+        return build_key.is_current(head.manifest.build_key, model.recipe, head.tag, lineage, level)
     except VerificationError:
         return False
 
@@ -145,7 +148,9 @@ def _compare(
     if not same_inputs or manifest.check not in enough:
         for held in () if same_inputs else ledger.withdrawn:
             if any(
-                build_key.build_key(model.recipe, tag, lineage, level) in held.build_keys for level in enough
+                build_key.is_current(key, model.recipe, tag, lineage, level)
+                for key in held.build_keys
+                for level in enough
             ):
                 undo = f"publisher rollback {model.repository.arguments_for(release_tag(tag, held.number))}"
                 return "skip", f"r{held.number} was rolled back to r{ledger.current}; `{undo}` restores it"
@@ -186,7 +191,7 @@ def _what_changed(model: SelectedModel, head: Snapshot, lineage: Lineage, check:
         else f"{change.name} {_brief(change.old)} -> {_brief(change.new)}"
         for change in changes
     ]
-    inputs = inputs_of(model, head.tag, lineage, level)
+    inputs = inputs_of(model, head.manifest, lineage, level)
     told = told or [f"{name} changed" for name in inputs if inputs[name] != head.ledger.inputs.get(name)]
     return format_list(told, 4) or "the build key changed"
 

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Mapping
 from importlib.util import find_spec
-from typing import get_args
 
 from publisher.artifact.manifest import GRAPH_FILES, Manifest, VariantRecord
 from publisher.artifact.summary import Summary
 from publisher.errors import PublisherError
 from publisher.families.components import role_of
-from publisher.recipe.spec import Precision, Variant
+from publisher.precisions import PRECISIONS
+from publisher.recipe.spec import Variant
 from publisher.runtime.sessions import CPU_PROVIDER, import_onnxruntime, obstacle
 from publisher.targets.providers import TARGETS
 from publisher.units import format_list
@@ -53,7 +53,7 @@ def _version(text: str) -> list[int]:
 
 def _obstacle_to_ranking(variant: VariantRecord) -> str | None:
     """Say why the variant cannot be compared with others, though it may run, or give None if it can."""
-    precisions = {variant.precision, *variant.precisions.values()} - set(get_args(Precision))
+    precisions = {variant.precision, *variant.precisions.values()} - set(PRECISIONS)
     settings = variant.further_settings.keys() - Variant.model_fields.keys()
     unknown = [f"the precision {name!r}" for name in sorted(precisions)]
     unknown += [f"the setting {name!r}" for name in sorted(settings)]

@@ -2,8 +2,9 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,15 @@ from diffusers.models.embeddings import get_timestep_embedding
 from numpy.typing import NDArray
 
 from publisher import schedulers
+from publisher.arrays import Arrays
 from publisher.checkpoint import SCHEDULER_FILE, Checkpoint
-from publisher.checks.probes import Arrays, Probe, noise
 from publisher.checks.references import References
 from publisher.checks.torch_runs import call, rereading_weights, streamed_module
 from publisher.errors import BuildError
-from publisher.families.components import NETWORK_OF
-from publisher.graph.layers import is_pointwise
+from publisher.networks.probes import Probe, noise
 from publisher.quantization.layer_choice import Calibration, MeasuredLayer, grid_for
 from publisher.runtime.scheduling import make_scheduler, step
-from publisher.template import ActivationGrids, GraphSpec
+from publisher.template import ActivationGrids
 from publisher.weights.int8_grid import in_steps, int8_steps
 
 DENOISING_STEPS = 5
@@ -51,20 +51,20 @@ def _guidance_embedding(guidance: float, width: int) -> NDArray[np.float32]:
     return np.asarray(embedding, np.float32)
 
 
-def _denoise(run: Run, checkpoint: Checkpoint, references: References, probe: Probe) -> Iterator[Arrays]:
-    """Sampling with the model's own settings. Gives one image's inputs from each step."""
+def _denoise(run: Run, references: References, conditions: Arrays, probe: Probe) -> Iterator[Arrays]:
+    """Sample with the model's own settings, and give one image's inputs from each step."""
+    checkpoint, config = references.checkpoint, references.settings(references.spec.component)
     scheduler, generator = _scheduler(checkpoint), torch.Generator().manual_seed(0)
-    config, guidance = checkpoint.networks["unet"].config, checkpoint.sampling.guidance
-    guidance = GUIDANCE if guidance is None else guidance
-    count, width = len(probe.prompts) - 1, config.get("time_cond_proj_dim")
+    guidance = GUIDANCE if checkpoint.sampling.guidance is None else checkpoint.sampling.guidance
+    count, width = len(probe.prompts) - 1, config.time_cond_proj_dim
     is_guided = guidance > 1 and not width
     # Rows: each prompt, then the negative one for each image.
     rows = [*range(count), *[count] * count * is_guided]
-    inputs = {name: array[rows] for name, array in references.conditioning(probe).items()}
+    inputs = {name: array[rows] for name, array in conditions.items()}
     if width:
         inputs["timestep_cond"][:] = _guidance_embedding(guidance, width)
-    channels = config.get("out_channels", 4)
-    inputs["sample"] = noise(len(rows), config.get("in_channels", 4), probe.height, probe.width)
+    channels = config.out_channels
+    inputs["sample"] = noise(len(rows), config.in_channels, probe.height, probe.width)
     inputs["timestep"] = np.zeros(len(rows), np.float32)
     latents = torch.from_numpy(noise(count, channels, probe.height, probe.width)) * scheduler.init_noise_sigma
     for at, timestep in enumerate(scheduler.timesteps):
@@ -94,7 +94,9 @@ def _quantized_output(layer: Any, x: torch.Tensor, grids: ActivationGrids | None
     x = _rounded(x, grids.input if grids else grid_for(float(x.min()), float(x.max())))
     if isinstance(layer, torch.nn.Linear):
         return torch.nn.functional.linear(x, kernel, layer.bias)
-    convolved = torch.nn.functional.conv2d(x, kernel, layer.bias, layer.stride, layer.padding)
+    convolved = torch.nn.functional.conv2d(
+        x, kernel, layer.bias, layer.stride, layer.padding, layer.dilation, layer.groups
+    )
     return _rounded(convolved, grids.output) if grids else convolved
 
 
@@ -113,7 +115,9 @@ def _effects(
         # The graph has an upsampler's convolution as matrix products on a quarter of the pixels.
         upsampler = ".upsamplers." in name
         with torch.no_grad():
-            fixed = None if linear or upsampler or is_pointwise(layer) else grids[name]
+            fixed = (
+                None if linear or upsampler or layer.kernel_size == layer.stride == (1, 1) else grids[name]
+            )
             difference = _quantized_output(layer, arguments[0], fixed) - output
         work = output.numel() * layer.weight[0].numel() // (4 if upsampler else 1)
 
@@ -132,10 +136,29 @@ def _effects(
     return found
 
 
-def calibrate(
-    checkpoint: Checkpoint, spec: GraphSpec, references: References, prompts: tuple[str, ...]
-) -> Calibration:
-    module = streamed_module(checkpoint.networks[NETWORK_OF[spec.component]])
+def _run(module: Any, references: References, inputs: Arrays) -> torch.Tensor:
+    component = references.spec.component
+    outputs = call(references.network(component), references.spec.role, module, inputs)
+    return outputs[references.check_inputs(component).measured or next(iter(outputs))]
+
+
+def _sample_inputs(run: Run, references: References, prompts: tuple[str, ...]) -> list[Arrays]:
+    """Run the network as it is used, and give a few of the inputs that it had, one image each."""
+    component, side = references.spec.component, min(LARGEST_SIDE, references.native_side)
+    prompts = (*prompts, references.checkpoint.sampling.negative_prompt or "")
+    probe = Probe(len(prompts), side, side, references.geometry.prompt_length, prompts=prompts)
+    if conditioning := references.check_inputs(component).conditioning:
+        steps = list(_denoise(run, references, conditioning(references, component, probe), probe))
+        return [steps[0], steps[len(steps) // 2], steps[-1]]
+    inputs = references.inputs(component, probe)
+    run(inputs)
+    return [{name: array[:1] for name, array in inputs.items()}]
+
+
+def calibrate(graphs: Sequence[References], prompts: tuple[str, ...]) -> Calibration:
+    """Measure one network, as each of its graphs that share their weights calls it."""
+    component = graphs[0].spec.component
+    module = streamed_module(graphs[0].network(component))
     layers = {
         layer: name
         for name, layer in module.named_modules()
@@ -143,31 +166,21 @@ def calibrate(
     }
     ranges: dict[str, Any] = {}
 
-    def run(inputs: Arrays) -> torch.Tensor:
-        outputs = call(spec.component, module, inputs)
-        return outputs.get("image_embeds", next(iter(outputs.values())))
-
     def note_range(layer: Any, arguments: tuple[torch.Tensor], output: torch.Tensor) -> None:
         ends = [[-float(x.min()), float(x.max())] for x in (arguments[0], output)]
         ranges[layers[layer]] = np.maximum(ranges.get(layers[layer], 0), ends)
 
-    side = min(LARGEST_SIDE, references.native_side)
-    negative = checkpoint.sampling.negative_prompt or ""
-    probe = Probe(len(prompts) + 1, side, side, spec.prompt_length, prompts=(*prompts, negative))
+    runs = [partial(_run, module, references) for references in graphs]
     with ExitStack() as hooks, torch.no_grad():
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(note_range))
-        if spec.component == "unet":
-            steps = list(_denoise(run, checkpoint, references, probe))
-            samples = [steps[0], steps[len(steps) // 2], steps[-1]]
-        else:
-            inputs = references.inputs(spec.component, probe)
-            run(inputs)
-            samples = [{name: array[:1] for name, array in inputs.items()}]
+        samples = [
+            (run, inputs)
+            for run, each in zip(runs, graphs, strict=True)
+            for inputs in _sample_inputs(run, each, prompts)
+        ]
     if not all(math.isfinite(ends.max()) for ends in ranges.values()):
-        raise BuildError(
-            f"{spec.component} gives values that are not finite in torch; its weights are damaged."
-        )
+        raise BuildError(f"{component} gives values that are not finite in torch; its weights are damaged.")
 
     grids = {
         name: ActivationGrids(
@@ -176,7 +189,7 @@ def calibrate(
         )
         for name, ends in ranges.items()
     }
-    measured = [_effects(run, layers, grids, sample) for sample in samples]
+    measured = [_effects(run, layers, grids, sample) for run, sample in samples]
     return Calibration(
         layers={
             name: layer.model_copy(update={"effect": max(each[name].effect for each in measured)})

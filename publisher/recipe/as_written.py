@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from publisher import schedulers
+from publisher.families.slots import CONTROLNETS
 from publisher.recipe import fields, spec
 from publisher.recipe.document import KeyPath
 from publisher.recipe.fields import Several, graphs_of
@@ -136,6 +137,8 @@ class WrittenRecipe(WrittenMapping):
     """A UNet to use in place of the source's."""
     vae: WrittenLocation | None = None
     """A VAE to use in place of the source's."""
+    controlnets: dict[fields.ControlName, WrittenLocation] = Field({}, max_length=32)
+    """ControlNets to build beside the UNet, each under the name that `generate --control` takes."""
     loras: Several[WrittenLora] = Field([], max_length=100)
     """LoRAs to merge into the weights, in order."""
     embeddings: Several[WrittenEmbedding] = Field([], max_length=1000)
@@ -190,6 +193,8 @@ class WrittenRecipe(WrittenMapping):
                 yield (name,), "is for a licence that the Hub has no id for. Set `license: other`."
         if not self.safety_checker and "safety_checker" in (self.components or ()):
             yield ("safety_checker",), "is false, yet `components` lists it."
+        if self.components and bool(self.controlnets) != (CONTROLNETS.name in self.components):
+            yield ("components",), "must list `controlnets` if the recipe has any, and not otherwise."
         if self.scheduler:
             yield from _unfit_sampling(self.scheduler, spec.Sampling(**dict(self.sampling or ())))
 
@@ -200,6 +205,7 @@ class WrittenRecipe(WrittenMapping):
             if value is not None and name not in ("variants", "matrix")
         }
         values["samples"] = [sample.resolve() for sample in self.samples]
+        values["controlnets"] = {name: dict(location) for name, location in self.controlnets.items()}
         if self.components:
             values["components"] = sorted({graph for name in self.components for graph in graphs_of(name)})
         return spec.Recipe(**values, variants={tag: variant for _, tag, variant in self._variants()})

@@ -20,12 +20,14 @@ from pydantic import (
 
 from publisher.families.components import NETWORK_OF
 from publisher.families.known import FAMILIES
+from publisher.families.slots import CONTROLNETS
+from publisher.precisions import PRECISIONS
 from publisher.recipe import names, spec, vocabulary
 from publisher.schedulers import CLASSES, SCHEDULERS, SIGMA_FLAGS, SIGMAS, SPACINGS
 from publisher.targets.providers import TARGETS
 
-BOTH_VAE_HALVES = "vae"
-_COMPONENTS = (*NETWORK_OF, BOTH_VAE_HALVES)
+# A network's name stands for all its graphs.
+_COMPONENTS = tuple(dict.fromkeys([*NETWORK_OF, *NETWORK_OF.values(), CONTROLNETS.name]))
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 Item = TypeVar("Item")
@@ -121,6 +123,12 @@ def _token(given: str) -> str:
     return given
 
 
+def _control_name(given: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,39}", given):
+        raise ValueError("not a usable name: use up to 40 small letters, digits, '_' and '-', such as canny.")
+    return given
+
+
 def _named_path(path: Path) -> Path:
     """The absolute path.
 
@@ -210,12 +218,14 @@ SigmasChoice = Annotated[str, *_read_by(vocabulary.sigmas_name, {"enum": list(SI
 License = Annotated[str, *one_of(vocabulary.LICENSES)]
 LicenseName = Annotated[Word, AfterValidator(_license_name)]
 FamilyName = Annotated[str, *one_of(FAMILIES, {"sdxl": "sdxl-base", "sd15-inpainting": "sd15-inpaint"})]
-PrecisionChoice = Annotated[str, *one_of(("fp32", "fp16", "int8"), vocabulary.PRECISION_SPELLINGS)]
+PrecisionChoice = Annotated[str, *one_of(PRECISIONS, vocabulary.PRECISION_SPELLINGS)]
 ComponentChoice = Annotated[str, *one_of(_COMPONENTS)]
 FormatChoice = Annotated[str, *one_of(("onnx", "openvino"), {"ir": "openvino", "openvino-ir": "openvino"})]
 PredictionChoice = Annotated[str, *one_of(spec.PREDICTION_TYPES, vocabulary.PREDICTION_SPELLINGS)]
+ControlName = Annotated[Word, AfterValidator(_control_name), _TEXT_OR_NUMBER]
 Token = Annotated[Word, AfterValidator(_token), _TEXT_OR_NUMBER]
 
 
 def graphs_of(component: str) -> tuple[str, ...]:
-    return ("vae_encoder", "vae_decoder") if component == BOTH_VAE_HALVES else (component,)
+    """The components that a word of a recipe stands for."""
+    return tuple(name for name, network in NETWORK_OF.items() if network == component) or (component,)

@@ -5,9 +5,11 @@ from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from publisher.families.components import recipe_name, role_of
+from publisher.precisions import PRECISIONS
 from publisher.schedulers import CONSISTENCY_CLASSES
 
-Precision = Literal["fp32", "fp16", "int8"]
+EVERY_MODULE = "*"
 CheckLevel = Literal["none", "quick", "full"]
 PredictionType = Literal["epsilon", "v_prediction", "sample"]
 PREDICTION_TYPES: tuple[PredictionType, ...] = get_args(PredictionType)
@@ -81,20 +83,26 @@ class Variant(Resolved):
     start with a component, such as `unet.conv_out`. `fp32_io` keeps float inputs and outputs in fp32.
     """
 
-    precision: Precision = "fp32"
+    precision: str = "fp32"
     target: str = "cpu"
     opset: int = 17
     format: Literal["onnx", "openvino"] = "onnx"
     size: tuple[int, int] | None = None
     batch: int | None = None
-    precisions: dict[str, Precision] = {}
+    precisions: dict[str, str] = {}
     fp32_io: bool = False
     keep_fp32: tuple[str, ...] = ()
 
-    def precision_of(self, component: str) -> Precision:
-        # Only the UNet runs often enough to gain from int8, and a VAE in int8 falls to about 40 dB.
-        usual = "fp32" if self.precision == "int8" and component != "unet" else self.precision
-        return self.precisions.get(component, usual)
+    def precision_of(self, component: str) -> str:
+        own = PRECISIONS[self.precision]
+        usual = own.name if own.roles is None or role_of(component) in own.roles else own.arithmetic
+        return self.precisions.get(recipe_name(component), usual)
+
+    def modules_in_fp32(self, component: str) -> tuple[str, ...]:
+        """The patterns of `keep_fp32` that are for this component, without its name."""
+        patterns = (pattern.partition(".") for pattern in self.keep_fp32)
+        kept = tuple(module or EVERY_MODULE for name, _, module in patterns if name == recipe_name(component))
+        return () if self.precision_of(component) == "fp32" else kept
 
     @property
     def graph_file(self) -> str:
@@ -134,6 +142,7 @@ class Recipe(Resolved):
     source: Source
     unet: Location | None = None
     vae: Location | None = None
+    controlnets: dict[str, Location] = {}
     loras: tuple[Lora, ...] = ()
     embeddings: tuple[Embedding, ...] = ()
     clip_skip: int | None = None

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from publisher.precisions import PRECISIONS
 from publisher.recipe import fields, spec
 from publisher.recipe.fields import Several, graphs_of
 from publisher.recipe.validation import PlacedProblem, WrittenMapping
@@ -21,7 +22,7 @@ _AXES = ("precision", "target", "format", "opset", "size", "batch")
 
 class _Settings(WrittenMapping):
     precisions: dict[fields.ComponentChoice, fields.PrecisionChoice] = {}
-    """Components whose precision differs from `precision`; `vae` means both halves."""
+    """Components whose precision differs from `precision`. `vae` and `controlnets` mean all of theirs."""
     fp32_io: bool = False
     """Keep float inputs and outputs in fp32."""
     keep_fp32: Several[fields.ModulePattern] = []
@@ -89,7 +90,7 @@ class WrittenVariant(_Settings, Axes):
         """A tag is only a name: `fp16-cuda: {}` would publish fp32 for the CPU under it."""
         words = re.split(r"[._-]", tag.lower())
         resolved = self.resolve()
-        for axis, values in (("precision", ("fp32", "fp16", "int8")), ("target", TARGETS)):
+        for axis, values in (("precision", PRECISIONS), ("target", TARGETS)):
             said = [word for word in words if word in values]
             if said and getattr(self, axis) is None and getattr(resolved, axis) not in said:
                 yield f"the tag says {said[0]}, but the default is {getattr(resolved, axis)}. Set `{axis}`."

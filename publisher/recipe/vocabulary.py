@@ -4,19 +4,11 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 
+from publisher.precisions import PRECISIONS
 from publisher.recipe.names import choices_hint
 from publisher.schedulers import SCHEDULERS, SIGMA_FLAGS, SIGMAS, SPACINGS
 
-PRECISION_SPELLINGS = {
-    "float32": "fp32",
-    "f32": "fp32",
-    "float": "fp32",
-    "float16": "fp16",
-    "f16": "fp16",
-    "half": "fp16",
-    "i8": "int8",
-}
-
+PRECISION_SPELLINGS = {spelling: name for name, each in PRECISIONS.items() for spelling in each.spellings}
 PREDICTION_SPELLINGS = {"eps": "epsilon", "v": "v_prediction", "v-pred": "v_prediction", "x0": "sample"}
 
 # diffusers' classes, and the names in AUTOMATIC1111 and ComfyUI.

@@ -19,6 +19,15 @@ _LARGEST_AREA = 4
 
 
 @dataclass(frozen=True)
+class Control:
+    """A ControlNet, by its name in the recipe, with the picture that steers it and how strongly it does."""
+
+    name: str
+    image: Image.Image
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
 class Request:
     """One picture for each seed.
 
@@ -34,6 +43,8 @@ class Request:
     image: Image.Image | None = None
     mask: Image.Image | None = None
     strength: float | None = None
+    image_guidance: float | None = None
+    controls: tuple[Control, ...] = ()
 
     def generators(self) -> list[torch.Generator]:
         return [torch.Generator().manual_seed(seed) for seed in self.seeds]
@@ -62,9 +73,9 @@ def size_for(image: Image.Image, native: tuple[int, int]) -> tuple[int, int]:
 def arguments_for(pipeline: Any, request: Request) -> dict[str, Any]:
     """The call that the request stands for, with every default spelled out."""
     parameters = inspect.signature(pipeline.__call__).parameters
-    size = request.size
+    size, picture = request.size, request.image or next((control.image for control in request.controls), None)
     if size is None:
-        size = size_for(request.image, native_size(pipeline)) if request.image else native_size(pipeline)
+        size = size_for(picture, native_size(pipeline)) if picture else native_size(pipeline)
     given: dict[str, Any] = {
         "prompt": request.prompt,
         "negative_prompt": request.negative_prompt,
@@ -77,7 +88,14 @@ def arguments_for(pipeline: Any, request: Request) -> dict[str, Any]:
         "height": size[1],
         "image": request.image and request.image.resize(size, Image.Resampling.LANCZOS),
         "mask_image": request.mask,
+        "image_guidance_scale": request.image_guidance,
     }
+    if request.controls:
+        # With no picture to start from, diffusers calls the ControlNets' pictures `image`.
+        given["control_image" if request.image else "image"] = [
+            control.image.resize(size, Image.Resampling.LANCZOS) for control in request.controls
+        ]
+        given["controlnet_conditioning_scale"] = [float(control.scale) for control in request.controls]
     given |= own_arguments(pipeline, given)
     arguments = {
         name: parameters[name].default if value is None else value
@@ -90,6 +108,9 @@ def arguments_for(pipeline: Any, request: Request) -> dict[str, Any]:
     if request.mask:
         # Inpainting pairs generators with images, and with one image would use the first for all.
         arguments |= {name: [arguments[name]] * len(request.seeds) for name in ("image", "mask_image")}
+    elif "image_guidance_scale" in arguments:
+        # Editing wants a picture for each of its results.
+        arguments["image"] = [arguments["image"]] * len(request.seeds)
     return arguments
 
 

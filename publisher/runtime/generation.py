@@ -1,7 +1,8 @@
 """Pictures from a model. The `generate` command and the checks both draw with this."""
 
+import inspect
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from publisher import events, schedulers
-from publisher.artifact.tasks import is_xl, require_task
+from publisher.artifact.tasks import own_task, pipelines_for, require_task
 from publisher.errors import PublisherError
 from publisher.families.family import Task
 from publisher.runtime.drawing import Request, arguments_for, call
@@ -40,14 +41,19 @@ class Picture:
 
 @contextmanager
 def _running(
-    model: Model, task: Task, choices: Choices, profile: Profile | None, prefix: str = ""
+    model: Model,
+    task: Task,
+    choices: Choices,
+    profile: Profile | None,
+    controls: Sequence[str] = (),
+    prefix: str = "",
 ) -> Iterator[Any]:
     """A pipeline whose sessions are freed on the way out, so that a refiner has the memory to itself."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as traces:
         # A profile is read from the sessions at the end.
         components = model.components(Path(traces) if profile else None, one_at_a_time=not profile)
         try:
-            yield assemble(model, components, task, choices)
+            yield assemble(model, components, task, choices, controls)
             if profile:
                 add_to_profile(profile, components.values(), prefix)
         finally:
@@ -77,6 +83,7 @@ def _record(pipeline: Any, arguments: dict[str, Any], choices: Choices) -> dict[
         "steps": arguments["num_inference_steps"],
         "guidance": arguments["guidance_scale"],
         "strength": arguments.get("strength"),
+        "image_guidance": arguments.get("image_guidance_scale"),
         "scheduler": config["_class_name"] if is_usual else name,
         "spacing": choices.spacing,
         "sigmas": choices.sigmas,
@@ -91,6 +98,19 @@ def _skipped_share(scheduler: Any, arguments: dict[str, Any]) -> float:
     return float(1 - (first + 1) / scheduler.config.num_train_timesteps)
 
 
+def _task_of(request: Request, model: Model) -> Task:
+    edits = own_task(model.manifest) == "editing"
+    if edits and request.strength is not None:
+        raise PublisherError("An editing model takes no --strength. --image-guidance says how much it keeps.")
+    if not edits and request.image_guidance is not None:
+        raise PublisherError(
+            "--image-guidance is for editing models, such as InstructPix2Pix. Use --strength."
+        )
+    if request.mask:
+        return "inpainting"
+    return ("editing" if edits else "image-to-image") if request.image else "text-to-image"
+
+
 def generate(
     model: Model,
     request: Request,
@@ -102,17 +122,23 @@ def generate(
     label: str = "Generating",
 ) -> list[Picture]:
     """The request's image and mask decide the task. A refiner takes over at the fraction `refine_from`."""
-    task: Task = "inpainting" if request.mask else "image-to-image" if request.image else "text-to-image"
+    task, controls = _task_of(request, model), [control.name for control in request.controls]
     refiner_task: Task = "inpainting" if request.mask else "image-to-image"
-    require_task(model.manifest, task, model.held)
+    require_task(model.manifest, task, model.held, controls)
     asked_size, request = request.size, _fit(request, model)
     if refiner:
-        if not (is_xl(model.manifest) and is_xl(refiner.manifest)):
+        pipelines = pipelines_for(model.manifest)
+        if not (pipelines and pipelines.has_refiner and pipelines is pipelines_for(refiner.manifest)):
             raise PublisherError("A refiner and the model that it follows must both be SDXL.")
         require_task(refiner.manifest, refiner_task, refiner.held)
         request = _fit(request, refiner)
 
-    with _running(model, task, choices, profile) as pipeline:
+    with _running(model, task, choices, profile, controls) as pipeline:
+        if refiner and "denoising_end" not in inspect.signature(pipeline.__call__).parameters:
+            raise PublisherError(
+                f"With a ControlNet, diffusers cannot stop {task} early for a refiner. "
+                "Draw without it, and give the picture to the refiner with --image."
+            )
         arguments: dict[str, Any] = arguments_for(pipeline, request) | {"output_type": "np"}
         is_guided = arguments["guidance_scale"] > 1 and not pipeline.unet.config.time_cond_proj_dim
         if request.negative_prompt and not is_guided:
@@ -122,14 +148,16 @@ def generate(
         handover: dict[str, Any] = {"denoising_end": refine_from, "output_type": "latent"} if refiner else {}
         output = call(pipeline, label, arguments | handover)
         record = _record(pipeline, arguments, choices) | {"model": model.reference, "task": task}
+        record["controls"] = ", ".join(f"{each.name} {each.scale:g}" for each in request.controls) or None
     if refiner:
         scheduler = pipeline.scheduler
         start = max(refine_from, _skipped_share(scheduler, arguments))
         with _running(
-            refiner, refiner_task, Choices(weighted=choices.weighted), profile, "refiner "
+            refiner, refiner_task, Choices(weighted=choices.weighted), profile, prefix="refiner "
         ) as pipeline:
             pipeline.scheduler = continuing(scheduler, pipeline.scheduler)
-            unwanted = ("strength",) if request.mask else ("strength", "width", "height")
+            unwanted = ["strength", "control_image", "controlnet_conditioning_scale"]
+            unwanted += [] if request.mask else ["width", "height"]
             shared = {name: value for name, value in arguments.items() if name not in unwanted}
             handover = {"image": output.images, "denoising_start": start}
             output = call(pipeline, "Refining", shared | handover)

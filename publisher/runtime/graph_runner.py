@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from publisher.arrays import Arrays
 from publisher.artifact.manifest import Port
 from publisher.errors import PublisherError
-from publisher.runtime.graphs import Arrays, Graph
+from publisher.runtime.graphs import Graph
 
 
 class GraphRunner:

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from publisher.arrays import Arrays
 from publisher.errors import require_extra
 from publisher.runtime.sessions import CUDA_PROVIDER, ProviderError, import_onnxruntime, open_session
 from publisher.targets.target import Target
 
-Arrays = dict[str, NDArray[Any]]
 # Takes inputs of the graph's own types and returns new arrays, in the graph's order.
 Graph = Callable[[Mapping[str, NDArray[Any]]], Arrays]
 

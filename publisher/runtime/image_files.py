@@ -32,6 +32,11 @@ def read_picture(path: Path) -> Image.Image:
     return _read(path, "white")
 
 
+def read_control_picture(path: Path) -> Image.Image:
+    """What is transparent is black, which to a ControlNet means no edge and no limb."""
+    return _read(path, "black")
+
+
 def read_mask(path: Path) -> Image.Image:
     mask = _read(path, "black").convert("L")
     if not any(mask.histogram()[128:]):

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from publisher.errors import PublisherError, require_extra
+from publisher.networks.graph_module import ATTENTION_BIAS
 from publisher.runtime.graphs import Graph, OnnxGraph, OpenVinoGraph, import_openvino
 from publisher.targets.providers import TARGETS
 
-# One row, which is added to every attention's scores.
-BIAS = "attention_bias"
 _NO_ATTENTION = "This text encoder's attention cannot take a mask. Give compel DownweightMode.REMOVE."
 
 
@@ -22,11 +21,11 @@ def masked_onnx_graph(path: Path) -> Graph:
     from onnx_ir.passes.common import NameFixPass
 
     from publisher.graph.emitter import FP32, Emitter
-    from publisher.graph.expansions import expand
+    from publisher.graph.passes.expansion import ExpansionPass
 
     model = ir.load(path)
-    expand(model.graph, keep=["LayerNormalization"])
-    bias, emit = ir.val(BIAS, FP32, [1, "masked_length"]), Emitter(model.graph)
+    ExpansionPass(["LayerNormalization"])(model)
+    bias, emit = ir.val(ATTENTION_BIAS, FP32, [1, "masked_length"]), Emitter(model.graph)
     model.graph.inputs.append(bias)
     for node in [node for node in model.graph if node.op_type == "Softmax"]:
         scores = node.inputs[0]
@@ -44,8 +43,8 @@ def masked_openvino_graph(path: Path) -> Graph:
     openvino = import_openvino()
     operators: Any = openvino.opset13
     model = openvino.Core().read_model(path)
-    bias = operators.parameter([1, -1], openvino.Type.f32, name=BIAS)
-    bias.output(0).set_names({BIAS})
+    bias = operators.parameter([1, -1], openvino.Type.f32, name=ATTENTION_BIAS)
+    bias.output(0).set_names({ATTENTION_BIAS})
     for node in [node for node in model.get_ops() if node.get_type_name() == "Softmax"]:
         scores = node.input_value(0)
         masked = operators.add(scores, operators.convert(bias, scores.get_element_type()))

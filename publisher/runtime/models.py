@@ -7,7 +7,7 @@ from pathlib import Path
 
 from publisher import events
 from publisher.artifact.manifest import Manifest, Port
-from publisher.runtime import masking
+from publisher.families.components import STEP_ROLES, role_of
 from publisher.runtime.graph_runner import GraphRunner
 from publisher.runtime.graphs import Graph, OpenVinoGraph, import_openvino, open_onnx_graph
 from publisher.runtime.sessions import obstacle
@@ -54,12 +54,13 @@ class Model:
         """Each opens its graph on first use. With `traces`, a folder, the graphs time their operators.
 
         `one_at_a_time` frees the other graphs whenever one is opened, which suits a single call of a
-        pipeline.
+        pipeline. Those that take turns at every step stay open together.
         """
 
         def open_graph(name: str) -> Graph:
             for other in components.values() if one_at_a_time else ():
-                other.close()
+                if not (role_of(name) in STEP_ROLES and role_of(other.name) in STEP_ROLES):
+                    other.close()
             with events.step(f"Loading {name}"):
                 return self.open_graph(name, traces)
 
@@ -86,7 +87,13 @@ class Model:
         return open_onnx_graph(self.graph_file(name), TARGETS[self._target], profile=profile)
 
     def with_attention_mask(self, name: str) -> GraphRunner:
-        """A text encoder that also takes `masking.BIAS`."""
-        inputs = (*self.inputs_of(name), Port(name=masking.BIAS, dtype="float32", shape=(1, "length")))
+        """A text encoder that also takes a row to add to its attention's scores."""
+        from publisher.networks.graph_module import ATTENTION_BIAS
+        from publisher.runtime import masking
+
+        inputs = (
+            *self.inputs_of(name),
+            Port(name=ATTENTION_BIAS, dtype="float32", shape=(1, "length")),
+        )
         opener = masking.masked_openvino_graph if self.is_ir else masking.masked_onnx_graph
         return GraphRunner(name, inputs, lambda: opener(self.graph_file(name)))

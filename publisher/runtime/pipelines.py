@@ -4,7 +4,7 @@ import functools
 import inspect
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,15 @@ from pydantic import ValidationError
 
 from publisher import schedulers
 from publisher.artifact.manifest import Manifest
-from publisher.artifact.tasks import PIPELINE_INFIXES, is_xl
+from publisher.artifact.tasks import pipelines_for
 from publisher.checkpoint import SAMPLING_FILE, SCHEDULER_FILE
 from publisher.errors import PublisherError
-from publisher.families.components import TOKENIZER_OF
+from publisher.families.components import TOKENIZER_OF, control_component, network_of, role_of, slot_of
 from publisher.families.family import Task
+from publisher.families.slots import SAFETY_CHECKER
+from publisher.networks.graph_module import MASKED_ENCODER
+from publisher.networks.kinds import kind_of
 from publisher.recipe.spec import Sampling, few_step_sampling
-from publisher.runtime import modules
 from publisher.runtime.graph_runner import GraphRunner
 from publisher.runtime.models import Model
 from publisher.runtime.prompts import embed_prompts, with_further_vectors
@@ -44,13 +46,14 @@ def _read_json(path: Path) -> dict[str, Any]:
     return dict(json.loads(path.read_bytes())) if path.is_file() else {}
 
 
-def diffusers_class(manifest: Manifest, task: Task) -> Any:
-    family = "StableDiffusionXL" if is_xl(manifest) else "StableDiffusion"
+def diffusers_class(manifest: Manifest, task: Task, *, controlled: bool = False) -> Any:
+    pipelines = pipelines_for(manifest)
+    assert pipelines is not None
     # The import warns that torchvision is absent, which nothing here uses.
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
-        return getattr(diffusers, f"{family}{PIPELINE_INFIXES[task]}Pipeline")
+        return getattr(diffusers, (pipelines.controlled if controlled else pipelines.by_task)[task])
     finally:
         transformers.logging.set_verbosity(verbosity)
 
@@ -86,12 +89,16 @@ def with_own_settings(base: Any) -> Any:
         given = dict(**positional, **named)
         return base.__call__(self, **given | own_arguments(self, given))
 
-    @functools.wraps(base.encode_prompt)
+    # InstructPix2Pix's pipeline has only the private one.
+    encoding = "encode_prompt" if hasattr(base, "encode_prompt") else "_encode_prompt"
+    original = getattr(base, encoding)
+
+    @functools.wraps(original)
     def encode_prompt(self: Any, *arguments: Any, **named: Any) -> Any:
-        call = inspect.signature(base.encode_prompt).bind(self, *arguments, **named)
+        call = inspect.signature(original).bind(self, *arguments, **named)
         call.apply_defaults()
         call.arguments |= embed_prompts(self, call.arguments, weighted=self.weighted)
-        return base.encode_prompt(*call.args, **call.kwargs)
+        return original(*call.args, **call.kwargs)
 
     def prepare_extra_step_kwargs(self: Any, *arguments: Any, **named: Any) -> Any:
         # Every pipeline calls this between setting the timesteps and taking the first step.
@@ -103,38 +110,45 @@ def with_own_settings(base: Any) -> Any:
         # compel asks for this. diffusers' own misses a token that has a capital.
         "_maybe_convert_prompt": lambda self, prompt, tokenizer: with_further_vectors(tokenizer, prompt),
         "__call__": __call__,
-        "encode_prompt": encode_prompt,
+        encoding: encode_prompt,
         "sampling": Sampling(),
         "weighted": False,
     }
     return type(base.__name__, (base,), members)
 
 
+def _class_name(component: str, config: Mapping[str, Any]) -> str:
+    """diffusers and transformers each have their own field for it."""
+    slot = slot_of(component)
+    assert slot is not None
+    return str(config.get("_class_name") or (config.get("architectures") or slot.classes)[0])
+
+
 def graph_modules(model: Model, components: Mapping[str, GraphRunner]) -> dict[str, Any]:
-    """The components as modules, under the names that a pipeline gives them."""
+    """A stand-in for each network that has a graph among the components, by the network's name."""
+    modules = {}
+    for network in dict.fromkeys(map(network_of, components)):
+        names = [name for name in components if network_of(name) == network]
+        graphs = {str(role_of(name)): components[name] for name in names}
+        if "text_encoder" in graphs:
+            graphs[MASKED_ENCODER] = model.with_attention_mask(names[0])
+        config = _read_json(model.folder / names[0] / "config.json")
+        modules[network] = kind_of(_class_name(names[0], config)).stand_in(config, graphs)
+    return modules
 
-    def config(name: str) -> dict[str, Any]:
-        return _read_json(model.folder / name / "config.json")
 
-    networks: dict[str, Any] = {
-        name: modules.TextEncoder(config(name), components[name], model.with_attention_mask(name))
-        for name in TOKENIZER_OF
-        if name in components
-    }
-    if "unet" in components:
-        networks["unet"] = modules.Unet(config("unet"), components["unet"])
-    if halves := {name: components[name] for name in ("vae_encoder", "vae_decoder") if name in components}:
-        networks["vae"] = modules.Vae(config(next(iter(halves))), **halves)
-    if "safety_checker" in components:
-        networks["safety_checker"] = modules.SafetyChecker(components["safety_checker"])
-    return networks
+def with_controlnets(parts: Mapping[str, Any], controls: str | Sequence[str]) -> dict[str, Any]:
+    """The parts with these ControlNets as a pipeline takes them. For a list, its calls take lists too."""
+    if isinstance(controls, str):
+        return {**parts, "controlnet": parts[control_component(controls)]}
+    return {**parts, "controlnet": [parts[control_component(name)] for name in controls]}
 
 
 def construct(pipeline_class: Any, index: Mapping[str, Any], parts: Mapping[str, Any]) -> Any:
     """A pipeline of these parts, with the settings of a model_index.json. What it lacks is None."""
     parts = {
         **{flag: index[flag] for flag in _INDEX_FLAGS if flag in index},
-        "requires_safety_checker": "safety_checker" in parts,
+        "requires_safety_checker": SAFETY_CHECKER.name in parts,
         **parts,
     }
     return pipeline_class(
@@ -158,20 +172,28 @@ def _own_sampling(model: Model, pipeline: Any) -> Sampling:
     return Sampling(size=model.manifest.variant.size).over(stored.over(implied))
 
 
-def assemble(model: Model, components: Mapping[str, GraphRunner], task: Task, choices: Choices) -> Any:
-    """diffusers' pipeline for the task, from the model's files and its opened components."""
+def assemble(
+    model: Model,
+    components: Mapping[str, GraphRunner],
+    task: Task,
+    choices: Choices,
+    controls: str | Sequence[str] = (),
+) -> Any:
+    """diffusers' pipeline for the task and these ControlNets, from the model's files and its components."""
     folder, parts = model.folder, graph_modules(model, components)
     config = _read_json(folder / SCHEDULER_FILE)
     config = schedulers.changed(config, choices.scheduler, spacing=choices.spacing, sigmas=choices.sigmas)
     parts["scheduler"] = make_scheduler(config)
     for encoder, tokenizer in TOKENIZER_OF.items():
         if encoder in parts:
-            positions = getattr(parts[encoder].config, "max_position_embeddings", 77)
+            config = vars(parts[encoder].config)
+            positions = kind_of(_class_name(encoder, config)).settings(config).prompt_length
             parts[tokenizer] = load_tokenizer(folder / tokenizer, positions)
-    if "safety_checker" in parts:
+    if SAFETY_CHECKER.name in parts:
         config = _read_json(folder / "feature_extractor" / "preprocessor_config.json")
         parts["feature_extractor"] = transformers.CLIPImageProcessorPil.from_dict(config)
-    pipeline_class = with_own_settings(diffusers_class(model.manifest, task))
+    parts = with_controlnets(parts, controls) if controls else parts
+    pipeline_class = with_own_settings(diffusers_class(model.manifest, task, controlled=bool(controls)))
     pipeline = construct(pipeline_class, _read_json(folder / "model_index.json"), parts)
     pipeline.sampling, pipeline.weighted = _own_sampling(model, pipeline), choices.weighted
     return pipeline

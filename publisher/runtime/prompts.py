@@ -94,7 +94,8 @@ def _listed(prompt: str | Sequence[str], batch: int) -> list[str]:
 
 def embed_prompts(pipeline: Any, given: Mapping[str, Any], *, weighted: bool) -> dict[str, Any]:
     """The embeddings that stand for the texts among the arguments of a pipeline's `encode_prompt`."""
-    is_xl = "prompt_2" in given
+    # Such a pipeline takes the last hidden state but one, and a pooled embedding.
+    is_pooled = "prompt_2" in given
     suffixes = [
         suffix for suffix in ("", "_2") if getattr(pipeline, f"text_encoder{suffix}", None) is not None
     ]
@@ -102,11 +103,13 @@ def embed_prompts(pipeline: Any, given: Mapping[str, Any], *, weighted: bool) ->
     embeds = [given[name] for name in ("prompt_embeds", "negative_prompt_embeds") if given[name] is not None]
     prompt = given["prompt"]
     batch = len(given["prompt_embeds"]) if prompt is None else 1 if isinstance(prompt, str) else len(prompt)
-    if given["clip_skip"] is not None and not is_xl:
+    if given.get("clip_skip") is not None and not is_pooled:
         raise PublisherError("This text encoder gives its last layer only. Set `clip_skip` in the recipe.")
 
     sides = [""] if given["prompt_embeds"] is None else []
-    is_zeroed = is_xl and given["negative_prompt"] is None and pipeline.config.force_zeros_for_empty_prompt
+    is_zeroed = (
+        is_pooled and given["negative_prompt"] is None and pipeline.config.force_zeros_for_empty_prompt
+    )
     if given["do_classifier_free_guidance"] and given["negative_prompt_embeds"] is None and not is_zeroed:
         sides.append("negative_")
     chunked = {}
@@ -129,7 +132,7 @@ def embed_prompts(pipeline: Any, given: Mapping[str, Any], *, weighted: bool) ->
         )
 
     def encode(side: str, prompts: Sequence[Sequence[list[Chunk]]], count: int) -> tuple[torch.Tensor, Any]:
-        layer = -2 - (0 if side else given["clip_skip"] or 0) if is_xl else None
+        layer = -2 - (0 if side else given["clip_skip"] or 0) if is_pooled else None
         encoded = [
             _encode(tokenizer, getattr(pipeline, f"text_encoder{suffix}"), chunks, count, layer)
             for tokenizer, suffix, chunks in zip(tokenizers, suffixes, prompts, strict=True)
@@ -141,7 +144,7 @@ def embed_prompts(pipeline: Any, given: Mapping[str, Any], *, weighted: bool) ->
         name = f"{side}prompt_embeds"
         if side in sides:
             result[name], pooled = encode(side, [chunked[side, at] for at in range(len(tokenizers))], length)
-            if is_xl and given[f"{side}pooled_prompt_embeds"] is None:
+            if is_pooled and given[f"{side}pooled_prompt_embeds"] is None:
                 result[f"{side}pooled_prompt_embeds"] = pooled
         elif given[name] is not None and (lacking := length - math.ceil(given[name].shape[1] / positions)):
             filling, _ = encode(side, [[[]] * len(given[name])] * len(tokenizers), lacking)

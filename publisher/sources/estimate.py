@@ -1,12 +1,16 @@
 """What a recipe's source holds and must download, told from file names and sizes. Nothing is downloaded."""
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
 from publisher.artifact.manifest import Lineage
 from publisher.errors import SourceError, require_extra
-from publisher.families.components import NETWORK_OF
+from publisher.families.components import NETWORK_OF, control_component
+from publisher.families.family import Architecture
+from publisher.families.known import ARCHITECTURES, FAMILIES
+from publisher.families.slots import CONTROLNETS, SAFETY_CHECKER, VAE
 from publisher.recipe.spec import Recipe
 from publisher.sources.locations import model_files
 from publisher.sources.locations.archives import unpacked
@@ -14,17 +18,17 @@ from publisher.sources.locations.pinning import family_place, locate, source_net
 from publisher.sources.locations.places import Place, local_place, reporting_file_errors
 
 _MILLION = 10**6
-_VAE = {"vae": 83.7}
-_SD1 = {"unet": 859.5, "text_encoder": 123.1, **_VAE}
-_SD2 = {"unet": 865.9, "text_encoder": 340.4, **_VAE}
-_XL = {"unet": 2567.5, "text_encoder": 123.1, "text_encoder_2": 694.7, **_VAE}
-_REFINER = {"unet": 2259.5, "text_encoder_2": 694.7, **_VAE}
-# Millions of parameters in each network, by how a family's name starts.
-_PARAMETERS = {"sd1": _SD1, "sd2": _SD2, "sdxl-base": _XL, "sdxl-refiner": _REFINER}
-_KNOWN = (*_PARAMETERS.values(), {"safety_checker": 304.0})
-_SHARE = {"vae_encoder": 0.41, "vae_decoder": 0.59}
-# SD1's single files in fp16, in fp32, and with EMA weights too.
-_SD1_FILE_SIZES = (2.13e9, 3.85e9, 4.27e9, 7.7e9)
+_USUAL = list(ARCHITECTURES.values())
+_VAE = {VAE.name: _USUAL[0].networks[VAE.name]}
+# Millions of parameters in each network.
+_KNOWN = (
+    *(architecture.networks for architecture in _USUAL),
+    {SAFETY_CHECKER.name: 304.0},
+    *({CONTROLNETS.name: millions} for millions in (361.3, 1251.0)),
+)
+_SHARE = {VAE.components["encoder"]: 0.41, VAE.components["decoder"]: 0.59}
+# A smaller file holds a VAE alone.
+_SMALLEST_PIPELINE = 5e8
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,13 @@ def _estimate(recipe: Recipe, lineage: Lineage) -> SourceEstimate:
     for location, origin, wanted in others:
         if location and origin and not location.path:
             files += model_files.files_used(locate(location, origin, wanted), wanted)
+    controls = {}
+    for name, location in recipe.controlnets.items():
+        used = model_files.files_used(
+            locate(location, lineage.controlnets[name], [CONTROLNETS.name]), [CONTROLNETS.name]
+        )
+        controls[control_component(name)] = _parameters_in(used, CONTROLNETS.name)
+        files += used
     download = sum(file.size() for file in set(files) if file.is_file() and not file.is_at_hand())
 
     if place.is_file() and place.is_at_hand():
@@ -80,10 +91,10 @@ def _estimate(recipe: Recipe, lineage: Lineage) -> SourceEstimate:
     licences = {file.path.name for folder in licensed for file in model_files.licence_files(folder)}
     is_unseen = place.is_file() and not place.is_at_hand()
     may_be_archive = is_unseen and place.path.suffix.lower() not in model_files.WEIGHT_SUFFIXES
-    return SourceEstimate(parameters, download, tuple(sorted(licences)), may_be_archive)
+    return SourceEstimate(parameters | controls, download, tuple(sorted(licences)), may_be_archive)
 
 
-def _by_million(millions: dict[str, float]) -> dict[str, float]:
+def _by_million(millions: Mapping[str, float]) -> dict[str, float]:
     return {network: count * _MILLION for network, count in millions.items()}
 
 
@@ -120,8 +131,8 @@ def _of_folder(folder: Place) -> dict[str, float]:
 
 def _of_header(place: Place) -> dict[str, float]:
     require_extra("build", "numpy", "ml_dtypes")
+    from publisher.networks.tensor_views import under
     from publisher.sources.formats.single_file import SingleFile
-    from publisher.sources.formats.tensors import under
 
     file = SingleFile(place)
     first, second = (under(file.tensors, f"conditioner.embedders.{position}.") for position in (0, 1))
@@ -135,11 +146,11 @@ def _of_header(place: Place) -> dict[str, float]:
 
 def _of_file_size(size: int, family: str | None) -> dict[str, float]:
     """The named family, or else the one whose usual files are nearest in size."""
-    if 0 < size < _SD1_FILE_SIZES[0] / 4:
+    if 0 < size < _SMALLEST_PIPELINE:
         return _by_million(_VAE)
-    named = [each for start, each in _PARAMETERS.items() if (family or "").startswith(start)]
-    usual = [
-        (sum(each.values()) * _MILLION * width, each) for each in _PARAMETERS.values() for width in (2, 4)
-    ]
-    usual += [(each, _SD1) for each in _SD1_FILE_SIZES]
-    return _by_million(named[0] if named else min(usual, key=lambda pair: abs(pair[0] - size))[1])
+
+    def distance(architecture: Architecture) -> float:
+        whole = sum(architecture.networks.values()) * _MILLION
+        return min(abs(usual - size) for usual in (2 * whole, 4 * whole, *architecture.file_sizes))
+
+    return _by_million((FAMILIES[family].architecture if family else min(_USUAL, key=distance)).networks)

@@ -4,16 +4,19 @@ from dataclasses import replace
 
 from publisher import events
 from publisher.artifact.manifest import Lineage
-from publisher.checkpoint import Checkpoint
+from publisher.checkpoint import Checkpoint, Geometry, Network
 from publisher.errors import SourceError
 from publisher.families.components import NETWORK_OF
 from publisher.families.known import FAMILIES
+from publisher.families.slots import CONTROLNETS, VAE
+from publisher.networks.kinds import settings_of
 from publisher.recipe.spec import Recipe
 from publisher.sources.changes import swaps
 from publisher.sources.changes.applying import checkpoint_fields, with_changes
 from publisher.sources.changes.draft import Draft
 from publisher.sources.formats import detection, diffusers_folder, onnx_pipeline
-from publisher.sources.formats.blueprint import Blueprint, licences, read_blueprint
+from publisher.sources.formats.blueprint import Blueprint
+from publisher.sources.formats.blueprint_reading import licences, read_blueprint
 from publisher.sources.formats.description import describe_file, describe_name, describe_scheduler
 from publisher.sources.formats.single_file import SingleFile
 from publisher.sources.locations import model_files
@@ -21,7 +24,7 @@ from publisher.sources.locations.archives import unpacked
 from publisher.sources.locations.pinning import locate, locate_config, source_networks
 from publisher.sources.locations.places import Place, reporting_file_errors
 
-_NEED_WEIGHTS = ("unet", "vae", "loras", "embeddings", "clip_skip")
+_NEED_WEIGHTS = ("unet", "vae", "controlnets", "loras", "embeddings", "clip_skip")
 _NEED_A_PIPELINE = (*_NEED_WEIGHTS, "scheduler", "sampling", "prediction_type", "zero_terminal_snr", "ema")
 
 
@@ -49,9 +52,12 @@ def _open(recipe: Recipe, lineage: Lineage) -> Checkpoint:
     if model_files.is_pipeline(place):
         return _from_pipeline(recipe, lineage, place)
     _refuse_pipeline_fields(recipe, place)
-    return Checkpoint(
-        {"vae": diffusers_folder.read_vae(place)}, None, _upstream_licences(recipe, place), None
-    )
+    return _lone_vae(recipe, place, diffusers_folder.read_vae(place))
+
+
+def _lone_vae(recipe: Recipe, place: Place, vae: Network) -> Checkpoint:
+    geometry = Geometry(settings_of(vae.class_name, vae.config).pixels_per_latent)
+    return Checkpoint({VAE.name: vae}, None, _upstream_licences(recipe, place), None, geometry)
 
 
 def _refuse_pipeline_fields(recipe: Recipe, place: Place) -> None:
@@ -63,7 +69,9 @@ def _refuse_pipeline_fields(recipe: Recipe, place: Place) -> None:
 
 def _require_components(recipe: Recipe, place: Place, networks: list[str]) -> None:
     available = [component for component, network in NETWORK_OF.items() if network in networks]
-    if missing := [component for component in recipe.components or () if component not in available]:
+    if missing := [
+        component for component in recipe.components or () if component not in (*available, CONTROLNETS.name)
+    ]:
         raise SourceError(
             f"{place} has no {missing[0]}. For `components`, choose from: {', '.join(available)}."
         )
@@ -100,7 +108,7 @@ def _from_pipeline(recipe: Recipe, lineage: Lineage, folder: Place) -> Checkpoin
     draft = _of_folder(recipe, folder, blueprint)
     draft.checked_family()  # Before any weights are downloaded.
     draft.networks = {
-        name: diffusers_folder.read_network(folder / name, name, blueprint.index[name][1], config)
+        name: diffusers_folder.read_network(folder / name, blueprint.class_of(name), config)
         for name, config in blueprint.configs.items()
         if name in source_networks(recipe)
     }
@@ -113,7 +121,7 @@ def _from_single_file(recipe: Recipe, lineage: Lineage, place: Place) -> Checkpo
     if not file.unet:
         _refuse_pipeline_fields(recipe, place)
         vae = file.vae_network(detection.lone_vae_config(file, source, config_folder))
-        return Checkpoint({"vae": vae}, None, _upstream_licences(recipe, place), None)
+        return _lone_vae(recipe, place, vae)
     blueprint, family = detection.blueprint_for(file, source, config_folder)
     blueprint.files |= _upstream_licences(recipe, place)
     _require_components(recipe, place, list(blueprint.configs))

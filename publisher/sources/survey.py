@@ -4,14 +4,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from publisher import schedulers
-from publisher.families.known import FAMILY_BY_SHA256
+from publisher.families.known import FAMILIES, FAMILY_BY_SHA256
+from publisher.networks.tensor_views import under
 from publisher.recipe.spec import Sampling, Source
 from publisher.sources.changes import sampling
 from publisher.sources.formats import detection, diffusers_folder, onnx_pipeline, presets
-from publisher.sources.formats.blueprint import Blueprint, family_of, read_blueprint
+from publisher.sources.formats.blueprint import Blueprint
+from publisher.sources.formats.blueprint_reading import read_blueprint
 from publisher.sources.formats.description import Claim, Description, describe_file, describe_name
 from publisher.sources.formats.single_file import SingleFile
-from publisher.sources.formats.tensors import under
 from publisher.sources.locations import model_files
 from publisher.sources.locations.archives import unpacked
 from publisher.sources.locations.pinning import locate, pin_location
@@ -88,7 +89,12 @@ def _with_settings(found: Survey, place: Place, said: Description, blueprint: Bl
     if "size" in own:
         own["size"] = "{}x{}".format(*own["size"])
     settings |= {"sampling": own} if own else {}
-    if said.clip_skip and said.clip_skip.value > 1 and (found.family or "").startswith("sd1"):
+    if (
+        said.clip_skip
+        and said.clip_skip.value > 1
+        and found.family
+        and FAMILIES[found.family].architecture.clip_skip == 1
+    ):
         settings["clip_skip"] = said.clip_skip.value
     return replace(
         found, settings=settings, reason=f"It is {claim.value.title}: {claim.evidence}." if claim else None
@@ -106,11 +112,11 @@ def _survey_folder(
     else:
         blueprint = read_blueprint(folder, safety_checker=False)
     said = sampling.with_guidance_projection(
-        describe_name(folder), blueprint.configs["unet"].get("time_cond_proj_dim")
+        describe_name(folder), blueprint.settings(blueprint.denoiser).time_cond_proj_dim
     )
     if not said.preset and blueprint.scheduler["_class_name"] in schedulers.CONSISTENCY_CLASSES:
         said = replace(said, preset=Claim(presets.LCM, "its scheduler says so"))
-    return _with_settings(Survey(source, family_of(blueprint), stated_license), folder, said, blueprint)
+    return _with_settings(Survey(source, blueprint.family().name, stated_license), folder, said, blueprint)
 
 
 def _survey_file(
@@ -122,7 +128,7 @@ def _survey_file(
         return Survey(source, None, stated_license)
     said = sampling.with_guidance_projection(describe_file(file), file.unet_width(".cond_proj.weight"))
     if config_folder:
-        family = family_of(detection.blueprint_for(file, source, config_folder)[0])
+        family = detection.blueprint_for(file, source, config_folder)[0].family().name
         said = replace(said, size=None)
     else:
         family = detection.detect_family(file, source)

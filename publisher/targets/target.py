@@ -58,13 +58,19 @@ class Target:
     def fused_at(self, opset: int) -> Collection[str]:
         return self.fused if opset >= self.first_fused_opset else ()
 
-    def weights_layout(self, network: str, opset: int) -> tuple[object, ...]:
-        """Equal for the targets and opsets whose graphs of this network have the same weights file."""
-        if network not in ("unet", "vae"):
+    def weights_layout(self, role: str | None, opset: int) -> tuple[object, ...]:
+        """Equal for the targets and opsets whose graphs with this role have the same weights file."""
+        if role in ("text_encoder", "safety_checker"):
             return ()
         fused = set(self.fused_at(opset))
-        layout = (self.enlarges_last, "NhwcConv" in fused, "SkipGroupNorm" in fused)
-        return layout if network == "vae" else (*layout, self.merges_projections and bool(fused))
+        layout = (
+            self.enlarges_last and role not in ("encoder", "control"),
+            "NhwcConv" in fused,
+            "SkipGroupNorm" in fused,
+        )
+        return (
+            layout if role in ("encoder", "decoder") else (*layout, self.merges_projections and bool(fused))
+        )
 
     def takes_width(self, operator: str, width: object) -> bool:
         return operator not in self.widths or width in self.widths[operator]

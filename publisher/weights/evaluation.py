@@ -7,14 +7,12 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
-from numpy.typing import NDArray
 
+from publisher.arrays import Array
 from publisher.checkpoint import StoredTensor
 from publisher.errors import BuildError, SourceError
 from publisher.template import Template, Weight
 from publisher.weights.int8_grid import in_steps, int8_steps, per_step
-
-Array = NDArray[Any]
 
 _FP16_INFINITY, _FP16_SIGN = 0x7C00, 0x8000
 _BLOCK_ROWS = 32

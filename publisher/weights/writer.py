@@ -12,12 +12,13 @@ import numpy as np
 import onnx
 
 from publisher import events
+from publisher.arrays import Array
 from publisher.artifact.checksums import FileHasher, entry_of
 from publisher.artifact.disk import require_space
 from publisher.artifact.manifest import FileEntry
 from publisher.checkpoint import StoredTensor
-from publisher.template import MODEL_FILE, WEIGHTS_FILE, Weight
-from publisher.weights.evaluation import Array, evaluate
+from publisher.template import WEIGHTS_FILE, Weight
+from publisher.weights.evaluation import evaluate
 from publisher.weights.reading import read_once
 
 PAGE = 4096
@@ -86,16 +87,32 @@ def _write_shard(
     return hasher.entry()
 
 
-def write_model(
-    model: bytes,
+def _write_graph(proto: onnx.ModelProto, places: Mapping[str, tuple[str, int, int]], path: Path) -> FileEntry:
+    for tensor in proto.graph.initializer:
+        if tensor.name in places:
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+            del tensor.external_data[:]
+            for key, value in zip(("location", "offset", "length"), places[tensor.name], strict=True):
+                tensor.external_data.add(key=key, value=str(value))
+    data = proto.SerializeToString(deterministic=True)
+    path.write_bytes(data)
+    return entry_of(data)
+
+
+def write_graphs(
+    models: Mapping[str, bytes],
     weights: Mapping[str, Weight],
     tensors: Mapping[str, StoredTensor],
     folder: Path,
     shard_size: int,
     label: str,
 ) -> dict[str, FileEntry]:
-    """Write the graph and the data of the initializers that `weights` names. Gives each file's hashes."""
-    proto = onnx.load_from_string(model)
+    """Write each graph under its name, and once the data of `weights`, which they all have as initializers.
+
+    Gives each file's hashes.
+    """
+    protos = {name: onnx.load_from_string(model) for name, model in models.items()}
+    proto = next(iter(protos.values()))
     shards = _lay_out([tensor for tensor in proto.graph.initializer if tensor.name in weights], shard_size)
     size = sum(slots[-1].offset + slots[-1].length for slots in shards.values())
     require_space(folder, size)
@@ -106,12 +123,7 @@ def write_model(
 
     with events.step(label, size) as advance:
         files = {name: _write_shard(folder / name, slots, compute, advance) for name, slots in shards.items()}
-    for name, slots in shards.items():
-        for slot in slots:
-            slot.tensor.data_location = onnx.TensorProto.EXTERNAL
-            del slot.tensor.external_data[:]
-            for key, value in (("location", name), ("offset", slot.offset), ("length", slot.length)):
-                slot.tensor.external_data.add(key=key, value=str(value))
-    data = proto.SerializeToString(deterministic=True)
-    (folder / MODEL_FILE).write_bytes(data)
-    return {MODEL_FILE: entry_of(data), **files}
+    places = {
+        slot.tensor.name: (name, slot.offset, slot.length) for name, slots in shards.items() for slot in slots
+    }
+    return {name: _write_graph(each, places, folder / name) for name, each in protos.items()} | files

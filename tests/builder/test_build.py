@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import diffusers
@@ -17,9 +18,9 @@ import publisher
 from publisher import events
 from publisher.artifact import checksums
 from publisher.artifact.verification import verify_folder
-from publisher.checks import gate
 from publisher.cli.main import main
 from publisher.errors import BuildError, CheckError, SourceError
+from publisher.precisions import PRECISIONS
 from publisher.sources.formats.tensors import Extent
 from publisher.targets.providers import TARGETS
 from tests import models
@@ -313,7 +314,7 @@ def test_a_build_leaves_one_copy_of_the_weights_and_no_lock(tiny, tmp_path, empt
 def test_a_failed_check_of_files_that_are_already_in_the_output_loses_none(tiny, tmp_path, monkeypatch):
     artifact = build(tmp_path, tiny("vae"), check="none")
     before = read_tree(artifact.parent)
-    monkeypatch.setitem(gate.TOLERANCES, "fp32", 0)
+    monkeypatch.setitem(PRECISIONS, "fp32", replace(PRECISIONS["fp32"], tolerance=0))
     with pytest.raises(CheckError):
         build(tmp_path, tiny("vae"))
     assert read_tree(artifact.parent) == before

@@ -10,9 +10,10 @@ from PIL import Image
 
 import publisher
 from publisher import events
-from publisher.builder import bundling, drawing_check, samples
+from publisher.builder import bundling, samples
 from publisher.checks import built_model
 from publisher.errors import CheckError, PublisherError
+from publisher.precisions import PRECISIONS
 from tests.building import build, changed_copy, manifest_of, write_recipe
 from tests.drawing import snippets
 from tests.sources.support import copy_of, edit_json
@@ -116,7 +117,7 @@ def test_a_flagged_picture_is_compared_all_the_same(tiny, tmp_path):
         lambda t: t["concept_embeds_weights"].fill(-1),
     )
     manifest = manifest_of(build(tmp_path, source, samples={"steps": 2}))
-    assert manifest["drawing"]["psnr"] > drawing_check.LEAST_PSNR["fp32"] and manifest["samples"] == []
+    assert manifest["drawing"]["psnr"] > PRECISIONS["fp32"].least_psnr and manifest["samples"] == []
 
 
 def steps_of(action):

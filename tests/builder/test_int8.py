@@ -85,9 +85,9 @@ def test_the_gate_refuses_a_calibration_that_does_not_hold(tiny, tmp_path, monke
 def test_calibration_samples_as_the_model_does(tiny, tmp_path, monkeypatch, fields, timesteps, rows):
     seen, call = [], calibration.call
 
-    def noting(component, module, inputs):
+    def noting(network, role, module, inputs):
         seen.append((float(inputs["timestep"][0]), len(inputs["sample"])))
-        return call(component, module, inputs)
+        return call(network, role, module, inputs)
 
     monkeypatch.setattr(calibration, "call", noting)
     build(tmp_path, tiny("sd15"), INT8, check="none", rebuild=True, **PARTS, **fields)

@@ -12,6 +12,7 @@ import publisher
 from publisher import schedulers
 from publisher.builder import public_fields
 from publisher.errors import BuildError
+from publisher.networks.kinds import kind_of
 from tests.building import build, write_recipe
 from tests.bundles import read_tree
 
@@ -59,14 +60,15 @@ def test_every_field_that_the_classes_take_is_published():
     def taken(*classes):
         return {name for each in classes for name in inspect.signature(each).parameters}
 
-    assert taken(diffusers.UNet2DConditionModel) == public_fields.NETWORKS["unet"].keys()
-    assert taken(diffusers.AutoencoderKL) == public_fields.NETWORKS["vae"].keys()
+    assert taken(diffusers.UNet2DConditionModel) == kind_of("UNet2DConditionModel").public_fields.keys()
+    assert taken(diffusers.AutoencoderKL) == kind_of("AutoencoderKL").public_fields.keys()
     assert taken(*(getattr(diffusers, name) for name in schedulers.CLASSES)) <= public_fields.SCHEDULER.keys()
     common = transformers.PreTrainedConfig().to_dict().keys()
     text, vision = transformers.CLIPTextConfig(), transformers.CLIPVisionConfig()
-    assert text.to_dict().keys() - common <= public_fields.NETWORKS["text_encoder"].keys()
+    assert text.to_dict().keys() - common <= kind_of("CLIPTextModel").public_fields.keys()
     assert (
-        vision.to_dict().keys() - common <= public_fields.NETWORKS["safety_checker"]["vision_config"].keys()
+        vision.to_dict().keys() - common
+        <= kind_of("StableDiffusionSafetyChecker").public_fields["vision_config"].keys()
     )
 
 

@@ -7,11 +7,12 @@ import onnx
 import pytest
 
 import publisher
-from publisher.builder import specs, variant_build, widening
+from publisher.builder import variant_build, widening
 from publisher.checks import gate
 from publisher.checks.headroom import ACTIVATION_LIMIT, ShortOfHeadroom
 from publisher.checks.runs import EmulatedGraph
 from publisher.errors import CheckError, PublisherError
+from publisher.networks.autoencoder_kl import residual_divisor
 from publisher.targets.providers import TARGETS
 from tests import models
 from tests.building import build, changed_copy, graph_of, manifest_of, write_recipe
@@ -45,16 +46,16 @@ def fill_with_nan(data, folder):
 
 
 def damage_what_is_written(monkeypatch, damage):
-    write_model = variant_build.write_model
+    write_graphs = variant_build.write_graphs
 
     def write_and_damage(model, weights, tensors, folder, *rest):
-        files = write_model(model, weights, tensors, folder, *rest)
+        files = write_graphs(model, weights, tensors, folder, *rest)
         data = bytearray((folder / "weights.pb").read_bytes())
         damage(data, folder)
         (folder / "weights.pb").write_bytes(data)
         return files
 
-    monkeypatch.setattr(variant_build, "write_model", write_and_damage)
+    monkeypatch.setattr(variant_build, "write_graphs", write_and_damage)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +157,7 @@ def test_a_unet_short_of_headroom_is_made_safe_and_the_card_says_how(tiny, tmp_p
 
 
 def plain_cast(monkeypatch):
-    monkeypatch.setattr(specs, "_residual_divisor", lambda *arguments: 1)
+    monkeypatch.setattr(residual_divisor, "_divisor", lambda *arguments: 1)
     monkeypatch.setattr(widening, "_widen", lambda spec, modules: spec)
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from publisher.checks.headroom import FP16_MAX, FreeSize, ShortOfHeadroom, require_projected_headroom
-from publisher.checks.probes import pictures
 from publisher.checks.runs import EmulatedGraph
+from publisher.networks.probes import pictures
 from tests import models
 from tests.building import build, changed_copy, manifest_of
 

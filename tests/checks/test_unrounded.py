@@ -11,7 +11,7 @@ import pytest
 from publisher.builder import variant_build
 from publisher.checks import gate, slices
 from publisher.errors import CheckError, Fault
-from publisher.weights.writer import write_model
+from publisher.weights.writer import write_graphs
 from tests.building import build, manifest_of
 
 VARIANTS = {
@@ -87,7 +87,9 @@ def test_each_tensor_lost_on_its_way_into_the_graph_fails(
     for name in names[::every]:
         array = tensors[name].read() * np.float32(0 if name.endswith("bias") else 0.5)
         lost = {**tensors, name: replace(tensors[name], read=array.copy)}
-        write_model(template.model, template.weights, lost, subject.model.parent, 10**9, "Mutating")
+        write_graphs(
+            {"model.onnx": template.model}, template.weights, lost, subject.model.parent, 10**9, "Mutating"
+        )
         with pytest.raises(Fault, match="with nothing rounded"):
             gate.check(replace(subject, unrounded=replace(subject.unrounded, tensors=lost)), cases)
 
@@ -98,9 +100,9 @@ def test_a_fault_in_int8_is_not_retried_with_fewer_layers(tiny, tmp_path, monkey
     def zeroing_a_bias(model, weights, tensors, *rest):
         calls.append(1)
         zero = replace(tensors["conv_out.bias"], read=lambda: np.zeros(4, np.float32))
-        return write_model(model, weights, {**tensors, "conv_out.bias": zero}, *rest)
+        return write_graphs(model, weights, {**tensors, "conv_out.bias": zero}, *rest)
 
-    monkeypatch.setattr(variant_build, "write_model", zeroing_a_bias)
+    monkeypatch.setattr(variant_build, "write_graphs", zeroing_a_bias)
     with pytest.raises(CheckError, match=r"conv_out\.bias"):
         build(tmp_path, tiny("sd15"), VARIANTS["int8"], components=["unet"], rebuild=True)
     assert len(calls) == 1
@@ -109,8 +111,8 @@ def test_a_fault_in_int8_is_not_retried_with_fewer_layers(tiny, tmp_path, monkey
 def test_a_bias_zeroed_in_openvinos_own_file_fails(tiny, tmp_path, monkeypatch):
     convert = variant_build.convert
 
-    def zeroing_a_bias(folder, label):
-        files, model = convert(folder, label), openvino.Core().read_model(folder / "openvino_model.xml")
+    def zeroing_a_bias(graph, xml, label):
+        folder, files, model = xml.parent, convert(graph, xml, label), openvino.Core().read_model(xml)
         bias = next(
             node
             for node in model.get_ops()

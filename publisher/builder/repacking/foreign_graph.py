@@ -7,16 +7,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
-from numpy.typing import NDArray
 from onnx.shape_inference import InferenceError, infer_shapes
 from onnx_ir.passes import common as passes
 
+from publisher.arrays import Array
 from publisher.artifact.external_data import fields
 from publisher.artifact.onnx_outline import read_outline
 from publisher.checkpoint import StoredTensor
@@ -34,8 +33,6 @@ _LARGEST_MASK = 2**16
 _LAYERS = ("Conv", "NhwcConv", "MatMul", "Gemm", "Attention", "Gather")
 
 _MALFORMED = (ValueError, TypeError, LookupError, AssertionError, RuntimeError, DecodeError, InferenceError)
-
-Array = NDArray[Any]
 
 
 @dataclass(frozen=True)

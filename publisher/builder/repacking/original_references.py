@@ -14,15 +14,16 @@ from numpy.typing import NDArray
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from publisher import events
+from publisher.arrays import Arrays
 from publisher.builder.repacking.foreign_graph import LARGEST_EMBEDDED
 from publisher.builder.repacking.ports import distribution_of, last_result
-from publisher.checks.probes import Arrays, Case, Probe, noise
+from publisher.checks.cases import Case
 from publisher.checks.references import References
 from publisher.errors import CheckError
 from publisher.graph.emitter import dtype_of
+from publisher.networks.probes import Probe, noise
 from publisher.recipe.spec import CheckLevel
 from publisher.runtime.sessions import ProviderError, import_onnxruntime, is_available, open_session
-from publisher.sources.changes.swaps import DEFAULT_SCALING_FACTOR
 from publisher.sources.formats.onnx_pipeline import ExportedGraph, OnnxCheckpoint
 from publisher.targets.providers import TARGETS
 from publisher.targets.target import Target
@@ -155,7 +156,9 @@ class OriginalReferences(References):
     def case(self, component: str, probe: Probe) -> Case:
         if (component, probe) not in self._known:
             inputs = self.inputs(component, probe)
-            if component == "unet" and isinstance(steps := self.ports["timestep"].shape[0], int):
+            if component == "unet" and isinstance(
+                steps := next(port for port in self.template.inputs if port.name == "timestep").shape[0], int
+            ):
                 inputs["timestep"] = np.resize(inputs["timestep"], steps)
             with events.step(f"Running the original {component} ({probe})"):
                 self._known[component, probe] = Case(str(probe), inputs, self._opened(component)(inputs))
@@ -176,5 +179,7 @@ class OriginalReferences(References):
         if "vae_encoder" in self._graphs:
             with suppress(_Unrunnable):
                 return super().latents(probe)
-        scaling = self.checkpoint.networks["vae"].config.get("scaling_factor", DEFAULT_SCALING_FACTOR)
-        return noise(probe.batch, 4, probe.height, probe.width) / np.float32(scaling)
+        vae = self.settings("vae_decoder")
+        return noise(probe.batch, vae.latent_channels, probe.height, probe.width) / np.float32(
+            vae.scaling_factor
+        )

@@ -1,10 +1,8 @@
 """Building from an existing ONNX pipeline: its graphs are the templates, and the checks' reference."""
 
 import json
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -23,14 +21,14 @@ from publisher.checkpoint import StoredTensor
 from publisher.checks.references import References
 from publisher.errors import BuildError, SourceError
 from publisher.families.components import NETWORK_OF
-from publisher.graph.emitter import FP16, FP32, MICROSOFT, port_of, scope_of, unrounded_constants
-from publisher.graph.expansions import features_of
+from publisher.graph.emitter import FP16, FP32, scope_of
+from publisher.graph.templating import make_template
+from publisher.networks.kinds import settings_of
 from publisher.recipe.spec import CheckLevel, Variant
 from publisher.runtime.graphs import Graph
-from publisher.sources.changes.swaps import DEFAULT_SCALING_FACTOR
 from publisher.sources.formats.onnx_pipeline import OnnxCheckpoint
 from publisher.targets.providers import TARGETS
-from publisher.template import GraphSpec, Template, Weight
+from publisher.template import GraphSpec, Template, Weight, names_module
 
 if TYPE_CHECKING:
     from publisher.runtime.models import Model
@@ -72,7 +70,7 @@ def fitted_variant(export: OnnxCheckpoint, variant: Variant, check: CheckLevel) 
         for value in model.graph.input:
             sides = [side.dim_value for side in value.type.tensor_type.shape.dim[2:]]
             if value.name in ("sample", "latent_sample") and len(sides) == 2 and all(sides):
-                scale = 1 if component == "vae_encoder" else 8
+                scale = 1 if component == "vae_encoder" else export.geometry.pixels_per_latent
                 size = (sides[1] * scale, sides[0] * scale)
     if variant.batch or variant.size not in (None, size):
         raise BuildError(
@@ -146,28 +144,19 @@ def _plan(export: OnnxCheckpoint, spec: GraphSpec) -> tuple[Template, Mapping[st
         finish()(model)
 
     tensors = {name: tensor for name, tensor in adopted.tensors.items() if name in graph.initializers}
-    opset, target = model.opset_imports[""], TARGETS[spec.target]
-    model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
-    fused = [node for node in graph if node.domain == MICROSOFT]
-    features = set().union(*map(features_of, fused)) & set(target.fused)
-    template = Template(
-        model=ir.to_proto(model).SerializeToString(deterministic=True),
-        weights={name: Weight.stored(name, tensor.shape) for name, tensor in tensors.items()},
-        config=config,
-        inputs=tuple(map(port_of, graph.inputs)),
-        outputs=tuple(map(port_of, graph.outputs)),
-        fused=dict(sorted(Counter(node.op_type for node in fused).items())),
-        minimum_onnxruntime=target.minimum_onnxruntime(opset, features),
-        parameters=tuple(tensors),
-        unrounded_constants=unrounded_constants(graph),
-        safeguards=tuple(safeguards),
+    weights = {name: Weight.stored(name, tensor.shape) for name, tensor in tensors.items()}
+    template = make_template(
+        model, TARGETS[spec.target], weights=weights, parameters=tensors, config=config, safeguards=safeguards
     )
     return template, tensors
 
 
 def _config(graph: ir.Graph, spec: GraphSpec) -> dict[str, Any]:
     if NETWORK_OF[spec.component] == "vae":
-        return {"scaling_factor": DEFAULT_SCALING_FACTOR, "force_upcast": False} | spec.config
+        return {
+            "scaling_factor": settings_of(spec.class_name, spec.config).scaling_factor,
+            "force_upcast": False,
+        } | spec.config
     if spec.component != "unet":
         return spec.config
     # A borrowed config does not know whether the UNet inpaints; its first convolution does.
@@ -185,11 +174,13 @@ def _widths(export: OnnxCheckpoint, spec: GraphSpec, config: dict[str, Any]) -> 
         return {"clip_input": {1: 3, 2: side, 3: side}}
     if spec.component != "unet":
         return {}
-    time_width = (config.get("projection_class_embeddings_input_dim") or 0) - spec.pooled_width
+    time_width = (config.get("projection_class_embeddings_input_dim") or 0) - (
+        spec.geometry.pooled_width or 0
+    )
     return {
         "sample": {1: config["in_channels"]},
         "encoder_hidden_states": {2: config.get("cross_attention_dim")},
-        "text_embeds": {1: spec.pooled_width},
+        "text_embeds": {1: spec.geometry.pooled_width},
         "time_ids": {1: time_width // (config.get("addition_time_embed_dim") or 1)},
         "timestep_cond": {1: config.get("time_cond_proj_dim")},
     }
@@ -219,16 +210,13 @@ def _convert(adopted: ForeignGraph, spec: GraphSpec, label: str) -> list[str]:
             f"type. {_FROM_CHECKPOINT}"
         )
 
-    def matches(module: str, pattern: str) -> bool:
-        return fnmatchcase(module, pattern) or fnmatchcase(module, f"{pattern}.*")
-
     modules = {scope_of(node) for node in graph}
     for pattern in spec.keep_fp32:
-        if not any(matches(module, pattern) for module in modules):
+        if not any(names_module(pattern, module) for module in modules):
             raise BuildError(f"keep_fp32: the nodes of {label} name no module {pattern!r}.")
     upcast = bool(spec.config.get("upcast_attention"))
     # A text encoder adds a causal mask that is far outside fp16.
     wide_scores = upcast or spec.component.startswith("text_encoder")
-    is_kept = cache(lambda module: any(matches(module, pattern) for pattern in spec.keep_fp32))
+    is_kept = cache(lambda module: any(names_module(pattern, module) for pattern in spec.keep_fp32))
     halve(adopted, is_kept, wide_scores=wide_scores)
     return ["Attention scores are computed in fp32, as the source's upcast_attention asks."] if upcast else []

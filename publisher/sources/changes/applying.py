@@ -1,4 +1,4 @@
-"""Applies a recipe's changes to its source: swaps, LoRAs, embeddings, clip skip and sampling."""
+"""Applies a recipe's changes to its source: swaps, LoRAs, embeddings, clip skip, ControlNets and sampling."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,14 +6,18 @@ from typing import Any
 from publisher.artifact.manifest import Lineage
 from publisher.checkpoint import SAMPLING_FILE, SCHEDULER_FILE, Checkpoint, Network
 from publisher.errors import SourceError
+from publisher.families.components import control_component
+from publisher.families.slots import CONTROLNETS, TEXT_ENCODER
 from publisher.recipe.spec import Recipe
 from publisher.sources.changes import embeddings, sampling, swaps, text_layers
+from publisher.sources.changes.controlnets import read_controlnet
 from publisher.sources.changes.draft import Draft
 from publisher.sources.changes.lora import with_loras
-from publisher.sources.formats.blueprint import Blueprint, architecture_of
+from publisher.sources.formats.blueprint import Blueprint
 from publisher.sources.formats.config_files import encode
 from publisher.sources.formats.embedding_file import read_embeddings
 from publisher.sources.formats.lora_file import LoraFile, read_lora
+from publisher.sources.formats.pipeline_index import index_entry
 from publisher.sources.formats.scheduler_config import with_pipeline_repairs
 from publisher.sources.locations import model_files
 from publisher.sources.locations.pinning import locate
@@ -29,7 +33,7 @@ def _swap_networks(recipe: Recipe, lineage: Lineage, draft: Draft) -> None:
         unet, draft.said = swaps.swapped_unet(place, blueprint, draft.said)
         networks |= {"unet": unet} if "unet" in wanted else {}
     if latents := draft.said.latents:
-        if "XL" not in blueprint.index["_class_name"]:
+        if not blueprint.pipelines.normalizes_latents:
             raise SourceError(
                 f"The UNet needs normalized latents ({latents.evidence}), which only SDXL supports."
             )
@@ -37,8 +41,8 @@ def _swap_networks(recipe: Recipe, lineage: Lineage, draft: Draft) -> None:
         if "vae" in networks:
             networks["vae"] = replace(networks["vae"], config=blueprint.configs["vae"])
     if recipe.vae and lineage.vae and "vae" in wanted:
-        networks["vae"] = swaps.swapped_vae(locate(recipe.vae, lineage.vae, ["vae"]), blueprint)
-        blueprint.index["vae"] = ["diffusers", "AutoencoderKL"]
+        networks["vae"] = vae = swaps.swapped_vae(locate(recipe.vae, lineage.vae, ["vae"]), blueprint)
+        blueprint.index["vae"], blueprint.configs["vae"] = index_entry(vae.class_name), vae.config
 
 
 def _heed_lora(recipe: Recipe, draft: Draft, lora: LoraFile, scale: float) -> None:
@@ -72,21 +76,20 @@ def _heed_lora(recipe: Recipe, draft: Draft, lora: LoraFile, scale: float) -> No
         )
 
 
-def _without_unread_damage(
-    networks: dict[str, Network], family: str, blueprint: Blueprint
-) -> dict[str, Network]:
-    encoder = networks.get("text_encoder") if family == "sdxl-base" else None
-    if not (blanked := encoder and text_layers.blank_damaged_last_layer(encoder)):
+def _without_unread_damage(networks: dict[str, Network], blueprint: Blueprint) -> dict[str, Network]:
+    encoder = networks.get(TEXT_ENCODER.name) if blueprint.pipelines.reads_hidden_states else None
+    blanked = encoder and text_layers.blank_damaged_last_layer(encoder)
+    if not blanked:
         return networks
     note = "The last layer of text_encoder is damaged or missing. SDXL never reads it, so it is zero here."
     blueprint.notes += [] if note in blueprint.notes else [note]
-    return networks | {"text_encoder": blanked}
+    return networks | {TEXT_ENCODER.name: blanked}
 
 
 def with_changes(recipe: Recipe, lineage: Lineage, draft: Draft) -> Checkpoint:
     blueprint = draft.blueprint
     _swap_networks(recipe, lineage, draft)
-    networks, family = draft.networks, draft.checked_family()
+    networks, architecture = draft.networks, draft.checked_family().architecture
     loras = [
         (read_lora(locate(lora, applied.origin)), lora.scale)
         for lora, applied in zip(recipe.loras, lineage.loras, strict=True)
@@ -94,9 +97,9 @@ def with_changes(recipe: Recipe, lineage: Lineage, draft: Draft) -> Checkpoint:
     for lora, scale in loras:
         _heed_lora(recipe, draft, lora, scale)
     # The source may lack a layer that a LoRA changes, and a LoRA may damage one.
-    networks = _without_unread_damage(networks, family, blueprint)
+    networks = _without_unread_damage(networks, blueprint)
     if loras:
-        networks = _without_unread_damage(with_loras(networks, loras, blueprint.configs), family, blueprint)
+        networks = _without_unread_damage(with_loras(networks, loras, blueprint.configs), blueprint)
     inversions = [
         embeddings.under_a_free_token(each, blueprint) for lora, _ in loras for each in lora.embeddings
     ]
@@ -107,14 +110,19 @@ def with_changes(recipe: Recipe, lineage: Lineage, draft: Draft) -> Checkpoint:
         networks, added_tokens = embeddings.with_embeddings(networks, inversions, blueprint)
     clip_skip, stated = recipe.clip_skip, draft.said.clip_skip
     # Trainers record the setting for SD2 and SDXL too, and ignore it there.
-    if not clip_skip and stated and stated.value > 1 and architecture_of(family) == "sd1":
+    if not clip_skip and stated and stated.value > 1 and architecture.clip_skip == 1:
         clip_skip = stated.value
         blueprint.notes.append(
             f"Clip skip {clip_skip} is built in, so do not set it again: {stated.evidence}."
         )
     if clip_skip:
-        networks = text_layers.with_clip_skip(networks, clip_skip, family)
-    draft.networks = networks
+        networks = text_layers.with_clip_skip(networks, clip_skip, architecture)
+    draft.networks = networks | {
+        control_component(name): read_controlnet(
+            locate(location, lineage.controlnets[name], [CONTROLNETS.name]), blueprint
+        )
+        for name, location in recipe.controlnets.items()
+    }
     return Checkpoint(**checkpoint_fields(recipe, draft), added_tokens=added_tokens)
 
 
@@ -124,7 +132,8 @@ def checkpoint_fields(recipe: Recipe, draft: Draft) -> dict[str, Any]:
     settings = sampling.decide(recipe, blueprint, draft.said)
     if blueprint.scheduler != as_read:
         blueprint.originals.pop(SCHEDULER_FILE, None)
-    blueprint.scheduler = with_pipeline_repairs(blueprint.scheduler, blueprint.index["_class_name"])
+    task = blueprint.pipelines.tasks[blueprint.index["_class_name"]]
+    blueprint.scheduler = with_pipeline_repairs(blueprint.scheduler, blueprint.pipelines, task)
     blueprint.index["scheduler"] = ["diffusers", blueprint.scheduler["_class_name"]]
     files = blueprint.all_files()
     if call_settings := settings.model_dump(exclude_none=True, exclude={"spacing", "sigmas"}):
@@ -133,7 +142,8 @@ def checkpoint_fields(recipe: Recipe, draft: Draft) -> dict[str, Any]:
         "networks": draft.networks,
         "index": blueprint.index,
         "files": files,
-        "family": draft.checked_family(),
+        "family": draft.checked_family().name,
+        "geometry": blueprint.geometry(),
         "sampling": settings,
         "originals": blueprint.originals,
         "tokens": embeddings.tokens_in(blueprint),

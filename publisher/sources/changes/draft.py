@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from publisher.checkpoint import Network
 from publisher.errors import SourceError
+from publisher.families.family import Family
 from publisher.families.known import FAMILIES
-from publisher.sources.formats.blueprint import Blueprint, architecture_of, family_of
+from publisher.sources.formats.blueprint import Blueprint
 from publisher.sources.formats.description import Description
 from publisher.sources.locations.places import Place
 
@@ -20,10 +21,10 @@ class Draft:
     said: Description
     family: str | None
 
-    def checked_family(self) -> str:
-        named, found = self.family, family_of(self.blueprint)
-        if named and architecture_of(named) != architecture_of(found):
-            raise SourceError(
-                f"{self.place} describes {FAMILIES[found].title}, not {named}. Correct `family`."
-            )
-        return named if named and "sd15-inpaint" not in (named, found) else found
+    def checked_family(self) -> Family:
+        """The named family, if the configs fit it. Their channels overrule it."""
+        found = self.blueprint.family()
+        named = FAMILIES[self.family] if self.family else found
+        if named.architecture != found.architecture:
+            raise SourceError(f"{self.place} describes {found.title}, not {named.name}. Correct `family`.")
+        return found if any("in_channels" in (each.marks or ()) for each in (named, found)) else named

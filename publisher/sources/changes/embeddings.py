@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 
+from publisher.arrays import Array
 from publisher.cache import key_of
 from publisher.checkpoint import Network, StoredTensor
 from publisher.errors import SourceError
@@ -17,7 +18,6 @@ from publisher.families.components import TOKENIZER_OF
 from publisher.recipe.names import token_problem
 from publisher.sources.formats.blueprint import Blueprint
 from publisher.sources.formats.embedding_file import TextualInversion
-from publisher.sources.formats.tensors import Array
 from publisher.sources.formats.tokenizer_files import Tokenizer
 
 _TABLE = "text_model.embeddings.token_embedding.weight"

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from publisher.arrays import Array
 from publisher.cache import key_of
 from publisher.checkpoint import Network, StoredTensor
 from publisher.errors import SourceError
-from publisher.sources.formats import naming
+from publisher.networks.tensor_views import with_prefix_replaced
+from publisher.networks.unet.tensor_names import unet_prefixes
 from publisher.sources.formats.lora_file import LoraFile, Module, flattened
-from publisher.sources.formats.tensors import Array
 from publisher.sources.locations import model_files
 
 # In smaller blocks, most of the time goes to BLAS threads waiting for each other.
@@ -65,15 +66,13 @@ def _merge_dora(weight: Array, inputs: int, module: Module, scale: float, blocks
 
 def _weights_by_spelling(name: str, network: Network) -> dict[str, str]:
     """kohya names an SDXL UNet's modules as the original code does, and the rest as diffusers does."""
-    originals = (
-        {new: old for old, new in naming.unet_prefixes(network.config).items()} if name == "unet" else {}
-    )
+    originals = {new: old for old, new in unet_prefixes(network.config).items()} if name == "unet" else {}
     weights = {}
     for key, tensor in network.tensors.items():
         if key.endswith(".weight") and len(tensor.shape) > 1 and all(tensor.shape):
             module = key.removesuffix(".weight")
             weights[flattened(module)] = key
-            weights[flattened(naming.with_prefix_replaced(module, originals))] = key
+            weights[flattened(with_prefix_replaced(module, originals))] = key
     return weights
 
 

@@ -6,9 +6,9 @@ from typing import Any
 from publisher import schedulers
 from publisher.errors import SourceError
 from publisher.recipe.spec import PREDICTION_TYPES, Recipe, Sampling, Source, few_step_sampling
+from publisher.schedulers import Config
 from publisher.sources.formats import presets
 from publisher.sources.formats.blueprint import Blueprint
-from publisher.sources.formats.config_files import Config
 from publisher.sources.formats.description import Claim, Description
 from publisher.sources.formats.presets import Preset
 
@@ -114,9 +114,12 @@ def suits(config: Config, preset: Preset) -> bool:
 
 
 def _native_size(blueprint: Blueprint) -> tuple[int, int]:
-    latents = blueprint.configs["unet"].get("sample_size") or 64
+    latents, scale = (
+        blueprint.settings(blueprint.denoiser).sample_size or 64,
+        blueprint.geometry().pixels_per_latent,
+    )
     height, width = (latents, latents) if isinstance(latents, int) else latents
-    return width * 8, height * 8
+    return width * scale, height * scale
 
 
 def _own_sampling(blueprint: Blueprint, said: Description) -> Sampling:
@@ -164,7 +167,7 @@ def _decide(recipe: Recipe, blueprint: Blueprint, said: Description) -> Sampling
                 "supported. If that file has Stable Diffusion's betas, name a `scheduler` in the recipe."
             )
         blueprint.scheduler = schedulers.changed(blueprint.scheduler, recipe.scheduler)
-    guidance_width = blueprint.configs["unet"].get("time_cond_proj_dim")
+    guidance_width = blueprint.settings(blueprint.denoiser).time_cond_proj_dim
     said = with_guidance_projection(said, guidance_width)
     name, options = recipe.scheduler, dict[str, Any]()
     if claim := said.preset:

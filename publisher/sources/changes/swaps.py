@@ -6,10 +6,14 @@ import numpy as np
 
 from publisher.checkpoint import SCHEDULER_FILE, Network
 from publisher.errors import SourceError
-from publisher.families.known import ARCHITECTURES
+from publisher.families.family import LatentSpace
+from publisher.families.known import ARCHITECTURES, recognise
+from publisher.families.slots import UNET, VAE
+from publisher.networks.kinds import settings_of
+from publisher.schedulers import Config
 from publisher.sources.formats import detection, diffusers_folder
 from publisher.sources.formats.blueprint import Blueprint
-from publisher.sources.formats.config_files import Config, read_config, read_network_config
+from publisher.sources.formats.config_files import read_config, read_network_config
 from publisher.sources.formats.description import (
     Claim,
     Description,
@@ -17,55 +21,59 @@ from publisher.sources.formats.description import (
     describe_name,
     describe_scheduler,
 )
-from publisher.sources.formats.pipeline_index import CLASSES, class_in, read_index
+from publisher.sources.formats.pipeline_index import class_in, read_index
 from publisher.sources.formats.scheduler_config import read_scheduler
 from publisher.sources.formats.single_file import SingleFile
 from publisher.sources.locations import model_files
 from publisher.sources.locations.places import Place
 
-DEFAULT_SCALING_FACTOR = 0.18215
-_XL_SCALING_FACTOR = 0.13025
 _LATENT_STATISTICS = ("scaling_factor", "latents_mean", "latents_std")
-# The two in POST_QUANT_CONV are 0.36 apart, and fine-tuning moves one by far less than this.
+# The two official VAEs' post_quant_conv are 0.36 apart, and fine-tuning moves one by far less than this.
 _NEAR = 0.12
-_TITLES = {False: "Stable Diffusion 1 and 2", True: "SDXL"}
 
 
-def _is_for_xl(file: SingleFile) -> bool | None:
-    """Which of the two latent spaces a file's VAE has, where its UNet or its weights tell."""
+def _latent_space_of(file: SingleFile) -> LatentSpace | None:
+    """That of a file's VAE, where its UNet or its weights tell."""
     if file.unet:
-        return file.is_xl
-    if (layer := file.vae.get("post_quant_conv.weight")) and layer.shape == (4, 4, 1, 1):
-        weights = layer.read().astype(np.float64).ravel()
-        for each in ARCHITECTURES.values():
-            if np.linalg.norm(weights - each.latent_space.post_quant_conv) < _NEAR:
-                return each.name == "sdxl-base"
-    return None
+        return recognise(
+            {"addition_embed_type": file.is_xl and "text_time", "text_encoder": True}
+        ).architecture.latent_space
+    layer = file.vae.get("post_quant_conv.weight")
+    weights = layer.read().astype(np.float64).ravel() if layer and layer.shape == (4, 4, 1, 1) else np.inf
+    spaces = (architecture.latent_space for architecture in ARCHITECTURES.values())
+    return next(
+        (each for each in spaces if np.linalg.norm(weights - np.array(each.post_quant_conv)) < _NEAR), None
+    )
+
+
+def _require_space(place: Place, found: LatentSpace | None, wanted: LatentSpace) -> None:
+    if found and found != wanted:
+        raise SourceError(
+            f"{place} is a VAE for other models: for {found.title}, where the source needs one "
+            f"for {wanted.title}. Name one for this family in `vae`."
+        )
 
 
 def swapped_vae(place: Place, blueprint: Blueprint) -> Network:
-    """A bare file takes the config of the VAE that it replaces."""
-    original, is_xl = blueprint.configs.get("vae", {}), "XL" in blueprint.index["_class_name"]
+    """The VAE at the place, if it fits the source. A bare file takes the config of the one it replaces."""
+    original, space = blueprint.configs.get("vae", {}), blueprint.family().architecture.latent_space
     if place.is_file():
         file = SingleFile(place)
         if not file.vae:
             raise SourceError(f"`vae` names {place}, which holds no VAE.")
-        if _is_for_xl(file) not in (None, is_xl):
-            raise SourceError(
-                f"{place} is a VAE for other models: for {_TITLES[not is_xl]}, where the source needs one "
-                f"for {_TITLES[is_xl]}. Name one for this family in `vae`."
-            )
+        _require_space(place, _latent_space_of(file), space)
         return file.vae_network(original)
     vae = diffusers_folder.read_vae(place)
-    if original.get("latents_mean") and vae.config.get("scaling_factor") == _XL_SCALING_FACTOR:
+    if original.get("latents_mean") and vae.config.get("scaling_factor") == space.scaling_factor:
         # Playground has SDXL's VAE, and only normalizes its latents in another way.
         vae = replace(vae, config=vae.config | {key: original.get(key) for key in _LATENT_STATISTICS})
-    for field, default in (("scaling_factor", DEFAULT_SCALING_FACTOR), ("latent_channels", 4)):
-        theirs, ours = vae.config.get(field, default), original.get(field, default)
-        if theirs != ours:
+    theirs, ours = settings_of(vae.class_name, vae.config), settings_of(blueprint.class_of("vae"), original)
+    for field in ("scaling_factor", "latent_channels"):
+        if getattr(theirs, field) != getattr(ours, field):
             raise SourceError(
-                f"{place} is a VAE for other models: its {field} is {theirs}, and the source's is {ours}. "
-                "Choose one for this family. If only its config is wrong, name its weights file."
+                f"{place} is a VAE for other models: its {field} is {getattr(theirs, field)}, and the "
+                f"source's is {getattr(ours, field)}. Choose one for this family. If only its config is "
+                "wrong, name its weights file."
             )
     return vae
 
@@ -88,7 +96,7 @@ def swapped_unet(place: Place, blueprint: Blueprint, source: Description) -> tup
     else:
         folder = place / "unet" if place == pipeline else place
         _take_config(blueprint, _read_unet_config(folder / model_files.CONFIG), place)
-        unet = diffusers_folder.read_network(folder, "unet", CLASSES["unet"][0], blueprint.configs["unet"])
+        unet = diffusers_folder.read_network(folder, UNET.classes[0], blueprint.configs["unet"])
         said = describe_name(place)
     if pipeline and (pipeline / SCHEDULER_FILE).is_file():
         inherited = _take_sampling(blueprint, pipeline)
@@ -107,7 +115,7 @@ def _take_sampling(blueprint: Blueprint, pipeline: Place) -> Description:
     blueprint.originals.pop(SCHEDULER_FILE, None)
     blueprint.notes.append("Its scheduler is that of the UNet's own pipeline.")
     said, file = describe_scheduler(blueprint.scheduler), pipeline / "vae" / model_files.CONFIG
-    vae = read_network_config(file, "vae") if file.is_file() else {}
+    vae = read_network_config(file, VAE.classes[0]) if file.is_file() else {}
     if "scaling_factor" in vae and (
         vae.get("latents_mean") or blueprint.configs.get("vae", {}).get("latents_mean")
     ):
@@ -137,11 +145,11 @@ def _still_true(source: Description, own: Description) -> Description:
 
 
 def _read_unet_config(file: Place) -> Config:
-    if (class_name := read_config(file).get("_class_name")) not in CLASSES["unet"]:
+    if (class_name := read_config(file).get("_class_name")) not in UNET.classes:
         raise SourceError(
-            f"{file} has a wrong _class_name: `unet` needs a {CLASSES['unet'][0]}, not {class_name}."
+            f"{file} has a wrong _class_name: `unet` needs a {UNET.classes[0]}, not {class_name}."
         )
-    return read_network_config(file, "unet")
+    return read_network_config(file, class_name)
 
 
 def _take_config(blueprint: Blueprint, config: Config, place: Place) -> None:

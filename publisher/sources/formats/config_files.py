@@ -4,10 +4,10 @@ import json
 import re
 from typing import Any
 
-from publisher.sources.formats.config_fields import NETWORK_FIELDS, require_valid
+from publisher.networks.config_fields import require_valid
+from publisher.networks.kinds import kind_of
+from publisher.schedulers import Config
 from publisher.sources.locations.places import Place
-
-Config = dict[str, Any]
 
 _LOCAL_KEY = re.compile(r"_commit_hash|is_local|local_files_only|(hf_|use_auth_)?token|.*_(path|file|dir)")
 _LOCAL_VALUE = re.compile(r"(/|\\\\|~/|\.\.?[/\\]|[A-Za-z]:[/\\])[^/\\]+[/\\]")
@@ -42,15 +42,15 @@ def read_config(file: Place) -> Config:
     }
 
 
-def read_network_config(file: Place, network: str) -> Config:
-    config = read_config(file)
-    # The config of a whole CLIP, from which transformers takes the text encoder's.
-    if network.startswith("text_encoder") and isinstance(config.get("text_config"), dict):
-        config = config["text_config"]
-    config = {key: value for key, value in config.items() if key not in _CALL_OPTIONS}
+def read_network_config(file: Place, class_name: str) -> Config:
+    """The checked config of a network of this class."""
+    kind = kind_of(class_name)
+    config = {
+        key: value for key, value in kind.own_config(read_config(file)).items() if key not in _CALL_OPTIONS
+    }
     if not _VERSION.fullmatch(str(config.get("_diffusers_version"))):
         config.pop("_diffusers_version", None)
-    require_valid(NETWORK_FIELDS[network], config, str(file))
+    require_valid(kind.fields, config, str(file))
     return config
 
 

@@ -12,11 +12,12 @@ import numpy as np
 
 from publisher.errors import SourceError
 from publisher.families.known import FAMILY_BY_SHA256
+from publisher.networks.config_fields import require_valid
 from publisher.recipe import vocabulary
 from publisher.recipe.spec import PREDICTION_TYPES
+from publisher.schedulers import Config
 from publisher.sources.formats import presets
-from publisher.sources.formats.config_fields import SchedulerFields, require_valid
-from publisher.sources.formats.config_files import Config
+from publisher.sources.formats.pipeline_fields import SchedulerFields
 from publisher.sources.formats.presets import Preset
 from publisher.sources.formats.single_file import SingleFile
 from publisher.sources.locations import model_files

@@ -1,16 +1,13 @@
 """What a single file is: its family and its configs. Nothing here guesses."""
 
 from publisher.errors import SourceError
-from publisher.families.known import FAMILIES, FAMILY_BY_SHA256
+from publisher.families.family import TASK_BY_CHANNELS, Architecture, Family
+from publisher.families.known import ARCHITECTURES, FAMILIES, FAMILY_BY_SHA256, recognise
 from publisher.recipe.spec import Source
+from publisher.schedulers import Config
 from publisher.sources.changes.sampling import prediction_type
-from publisher.sources.formats.blueprint import (
-    FEATURE_EXTRACTOR_FILE,
-    Blueprint,
-    architecture_of,
-    read_blueprint,
-)
-from publisher.sources.formats.config_files import Config
+from publisher.sources.formats.blueprint import FEATURE_EXTRACTOR_FILE, Blueprint
+from publisher.sources.formats.blueprint_reading import read_blueprint
 from publisher.sources.formats.description import describe_file
 from publisher.sources.formats.diffusers_folder import read_vae_config
 from publisher.sources.formats.pipeline_index import ABSENT
@@ -21,8 +18,6 @@ from publisher.sources.locations.places import Place
 
 _CONTEXT = ".attn2.to_k.weight"
 _INPUT = (".input_blocks.0.0.weight", ".conv_in.weight")
-_FAMILY_BY_CONTEXT_WIDTH = {768: "sd15", 1024: "sd21", 2048: "sdxl-base", 1280: "sdxl-refiner"}
-_INPAINTING_CHANNELS = 9
 
 
 class UndecidedFamilyError(SourceError):
@@ -40,6 +35,10 @@ class UndecidedFamilyError(SourceError):
         return f"{self._doubt} {instruction} {' or '.join(choices)}."
 
 
+def _recognised(architecture: Architecture, channels: int | None, prediction: str | None) -> Family:
+    return recognise({**architecture.marks, "in_channels": channels, "prediction_type": prediction})
+
+
 def detect_family(file: SingleFile, source: Source) -> str:
     official = FAMILY_BY_SHA256.get(file.place.sha256())
     if official and source.family and source.family != official:
@@ -48,33 +47,37 @@ def detect_family(file: SingleFile, source: Source) -> str:
         )
     if official:
         return official
-    width = file.unet_width(_CONTEXT)
-    found = _FAMILY_BY_CONTEXT_WIDTH.get(width or 0)
-    inpaints = file.unet_width(*_INPUT) == _INPAINTING_CHANNELS
-    if found == "sd15" and inpaints:
-        found = "sd15-inpaint"
+    width, channels = file.unet_width(_CONTEXT), file.unet_width(*_INPUT)
+    architecture = next((each for each in ARCHITECTURES.values() if each.context_width == width), None)
     if source.family:
-        is_other = found and architecture_of(found) != architecture_of(source.family)
-        if found and (is_other or (source.family == "sd15-inpaint" and not inpaints)):
-            title = "Stable Diffusion 2" if found == "sd21" else FAMILIES[found].title
+        named = FAMILIES[source.family]
+        if architecture and (
+            architecture != named.architecture or (named.marks or {}).get("in_channels", channels) != channels
+        ):
+            title = (
+                _recognised(architecture, channels, None).title
+                if architecture.name == named.architecture.name
+                else architecture.title
+            )
             raise SourceError(
                 f"{file.place} has the tensors of {title}, not {source.family}. Correct `family`."
             )
         return source.family
-    if not found:
+    if not architecture:
         raise SourceError(
             f"The UNet of {file.place} takes text features of width {width}, as no known family does. "
             "Name a diffusers folder that describes it in `config`."
         )
-    if found != "sd21":
-        return found
+    by_prediction = {kind: _recognised(architecture, channels, kind) for kind in ("v_prediction", "epsilon")}
+    if by_prediction["v_prediction"] == by_prediction["epsilon"]:
+        return by_prediction["epsilon"].name
     prediction = prediction_type(source, describe_file(file).prediction)
     if prediction is None:
         raise UndecidedFamilyError(
-            f"{file.place} is Stable Diffusion 2, and its tensors cannot tell which.",
-            {"sd21": "768 pixels, v-prediction", "sd21-base": "512 pixels, epsilon"},
+            f"{file.place} is {architecture.title}, and its tensors cannot tell which.",
+            {family.name: f"{family.title}, {kind}" for kind, family in by_prediction.items()},
         )
-    return "sd21" if prediction == "v_prediction" else "sd21-base"
+    return _recognised(architecture, channels, prediction).name
 
 
 def blueprint_for(
@@ -94,24 +97,23 @@ def blueprint_for(
 
 
 def fit_channels(blueprint: Blueprint, channels: int, unet: str) -> None:
-    """Make the pipeline an inpainting one, or no longer one, for a UNet that takes these channels."""
-    expected = blueprint.configs["unet"].get("in_channels", 4)
-    if channels == expected:
+    """Give the pipeline the task of a UNet that takes these channels: inpainting, editing or neither."""
+    denoiser, classes = blueprint.settings(blueprint.denoiser), blueprint.pipelines.by_task
+    if channels == denoiser.in_channels:
         return
-    if channels not in (4, _INPAINTING_CHANNELS):
+    task = "text-to-image" if channels == denoiser.out_channels else TASK_BY_CHANNELS.get(channels)
+    if task is None or task not in classes:
         raise SourceError(
-            f"The UNet of {unet} takes {channels} channels, where {expected} are expected. Depth, "
-            "upscaling and editing models are not supported."
+            f"The UNet of {unet} takes {channels} channels, where {denoiser.in_channels} are expected. Depth "
+            "and upscaling models, and SDXL's editing models, are not supported."
         )
-    blueprint.configs["unet"]["in_channels"] = channels
-    size = "XL" if "XL" in blueprint.index["_class_name"] else ""
-    task = "Inpaint" if channels == _INPAINTING_CHANNELS else ""
-    blueprint.index["_class_name"] = f"StableDiffusion{size}{task}Pipeline"
+    blueprint.configs[blueprint.denoiser]["in_channels"] = channels
+    blueprint.index["_class_name"] = classes[task]
 
 
 def fit_unet(file: SingleFile, blueprint: Blueprint, folder: str) -> None:
     """Give the blueprint's UNet the inputs that the file's has. `folder` says where the blueprint is from."""
-    config = blueprint.configs["unet"]
+    config = blueprint.configs[blueprint.denoiser]
     advice = "Name a diffusers folder that describes this model in `config`."
     width, expected = file.unet_width(_CONTEXT), config.get("cross_attention_dim")
     if width and isinstance(expected, int) and width != expected:

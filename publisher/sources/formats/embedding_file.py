@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from publisher.checkpoint import StoredTensor
+from publisher.checkpoint import StoredTensor, Tensors
 from publisher.errors import SourceError
-from publisher.sources.formats.tensors import Tensors, reshaped, rows
+from publisher.networks.tensor_views import reshaped, rows
 from publisher.sources.formats.weights_file import read_weights
 from publisher.sources.locations.places import Place
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from publisher.arrays import Array
 from publisher.checkpoint import StoredTensor
-from publisher.sources.formats.tensors import Array
 
 # Gives some rows of the change as a new array, so that the whole of it is never held in float64.
 Rows = Callable[[slice], Array]

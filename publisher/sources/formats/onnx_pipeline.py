@@ -8,10 +8,15 @@ from publisher.cache import key_of
 from publisher.checkpoint import Checkpoint, Network
 from publisher.errors import SourceError
 from publisher.families.components import NETWORK_OF
+from publisher.families.family import TASK_BY_CHANNELS
+from publisher.families.known import recognise
+from publisher.families.slots import SLOTS
 from publisher.recipe.spec import Recipe
-from publisher.sources.formats.blueprint import Blueprint, fit_tokenizers, read_small_files
-from publisher.sources.formats.config_files import Config, read_network_config
-from publisher.sources.formats.pipeline_index import ABSENT, CLASSES, class_in
+from publisher.schedulers import Config
+from publisher.sources.formats.blueprint import Blueprint
+from publisher.sources.formats.blueprint_reading import fit_tokenizers, read_small_files
+from publisher.sources.formats.config_files import read_network_config
+from publisher.sources.formats.pipeline_index import ABSENT, class_in, index_entry
 from publisher.sources.locations import model_files
 from publisher.sources.locations.pinning import family_place
 from publisher.sources.locations.places import Place
@@ -47,17 +52,18 @@ def read_blueprint(folder: Place, family: str | None, config_folder: Place | Non
             if network != "safety_checker" and network in index and network not in blueprint.configs:
                 index[network] = ABSENT
             continue
-        index[network] = ["diffusers", CLASSES[network][0]]
+        class_name = SLOTS[network].classes[0]
+        index[network] = index_entry(class_name)
         own = folder / component / model_files.CONFIG
         if own.is_file():
-            config = read_network_config(own, network)
+            config = read_network_config(own, class_name)
         elif network == "safety_checker":
             config = {"model_type": "clip"}
         else:
             described = config_folder or family_place(family or _likely_family(blueprint))
-            config = read_network_config(described / network / model_files.CONFIG, network)
+            config = read_network_config(described / network / model_files.CONFIG, class_name)
         blueprint.configs[network] = config
-    for half in ("vae_encoder", "vae_decoder"):
+    for half in NETWORK_OF.keys() - SLOTS.keys():
         index.pop(half, None)
     if "unet" not in blueprint.configs:
         raise SourceError(f"{folder} is an ONNX pipeline that lacks unet/model.onnx.")
@@ -72,7 +78,9 @@ def _likely_family(blueprint: Blueprint) -> str:
     padding = blueprint.tokenizers["tokenizer"].special.get("pad_token") if blueprint.tokenizers else None
     if "!" in (padding, isinstance(padding, dict) and padding.get("content")):
         return "sd21" if blueprint.scheduler.get("prediction_type") == "v_prediction" else "sd21-base"
-    return "sd15-inpaint" if "Inpaint" in blueprint.index["_class_name"] else "sd15"
+    task = blueprint.pipelines.tasks[blueprint.index["_class_name"]]
+    channels = next((count for count, its in TASK_BY_CHANNELS.items() if its == task), None)
+    return recognise({"in_channels": channels}).name
 
 
 def read_graphs(
@@ -95,7 +103,7 @@ def read_graphs(
             files = (model, *data.values())
             fingerprints.setdefault(NETWORK_OF[component], []).extend(file.fingerprint() for file in files)
     networks = {
-        name: Network(CLASSES[name][0], network_configs[name], {}, key_of(hashes))
+        name: Network(SLOTS[name].classes[0], network_configs[name], {}, key_of(hashes))
         for name, hashes in fingerprints.items()
     }
     return networks, graphs

@@ -3,26 +3,30 @@
 import re
 
 from publisher.errors import SourceError
-from publisher.sources.formats.config_fields import IndexFields, require_valid
-from publisher.sources.formats.config_files import Config, read_config
+from publisher.families.components import NETWORK_OF, with_role
+from publisher.families.family import Pipelines, Task
+from publisher.families.known import PIPELINES, pipelines_of
+from publisher.families.slots import SLOTS, VAE
+from publisher.networks.config_fields import require_valid
+from publisher.networks.kinds import kind_of
+from publisher.schedulers import Config
+from publisher.sources.formats.config_files import read_config
+from publisher.sources.formats.pipeline_fields import IndexFields
 from publisher.sources.locations import model_files
 from publisher.sources.locations.places import Place
 
 ABSENT = [None, None]
-CLASSES = {
-    "unet": ("UNet2DConditionModel",),
-    "vae": ("AutoencoderKL",),
-    "text_encoder": ("CLIPTextModel", "CLIPTextModelWithProjection"),
-    "text_encoder_2": ("CLIPTextModelWithProjection",),
-    "safety_checker": ("StableDiffusionSafetyChecker",),
-}
-_PARTS = (*model_files.NETWORKS, *model_files.CARRIED, "vae_encoder", "vae_decoder")
+_PARTS = (*SLOTS, *NETWORK_OF, *model_files.CARRIED)
 # It serves image prompts alone, and a UNet that needs one is refused for its surplus tensors.
 _UNUSED_PARTS = ("image_encoder",)
-_STANDARD = re.compile(r"(StableDiffusion(XL)?|LatentConsistencyModel)(Img2Img|Inpaint)?Pipeline")
+_TASK_WORDS: dict[str, Task] = {
+    "Inpaint": "inpainting",
+    "Img2Img": "image-to-image",
+    "InstructPix2Pix": "editing",
+}
 # Pipelines that may have the same parts as Stable Diffusion's, and do another job with them.
 _OTHER_JOBS = re.compile(
-    r"Flux|StableDiffusion3|Upscale|Depth|UnCLIP|InstructPix2Pix|LDM3D|Marigold|Video|GLIGEN"
+    r"Flux|StableDiffusion3|Upscale|Depth|UnCLIP|XLInstructPix2Pix|LDM3D|Marigold|Video|GLIGEN"
 )
 
 
@@ -33,6 +37,20 @@ def class_in(index: Config, name: str) -> str | None:
     return None
 
 
+def index_entry(class_name: str) -> list[str]:
+    """How an index names a network of this class."""
+    return [kind_of(class_name).library, class_name]
+
+
+def _likely_pipelines(index: Config, folder: Place) -> Pipelines:
+    """For a class that has code of its own. Later families have the earlier ones' text encoders too."""
+    for pipelines in reversed(PIPELINES):
+        encoder = pipelines.prompt_encoder.name
+        if class_in(index, encoder) or (folder / encoder / model_files.CONFIG).is_file():
+            return pipelines
+    return PIPELINES[0]
+
+
 def _list_needed(index: Config, folder: Place, needed: tuple[str, ...]) -> list[str]:
     """List the networks that the pipeline cannot draw without, and that only the index lacks."""
     unlisted = [
@@ -41,7 +59,7 @@ def _list_needed(index: Config, folder: Place, needed: tuple[str, ...]) -> list[
         if not class_in(index, name) and (folder / name / model_files.CONFIG).is_file()
     ]
     for name in unlisted:
-        index[name] = ["diffusers" if name == "vae" else "transformers", CLASSES[name][0]]
+        index[name] = index_entry(SLOTS[name].classes[0])
     return [f"The folder's {name} is used, which its {model_files.INDEX} does not list." for name in unlisted]
 
 
@@ -62,20 +80,23 @@ def read_index(folder: Place) -> tuple[Config, list[str]]:
     # A pipeline with code of its own is named by its module and its class.
     stated = str(class_in(stored, "_class_name") or stored.get("_class_name") or "pipeline of no named class")
     class_name = stated.removeprefix("Flax").removeprefix("ORT").replace("Onnx", "")
-    if _OTHER_JOBS.search(class_name) or not class_in(index, "unet"):
+    if _OTHER_JOBS.search(class_name) or not any(
+        class_in(index, name) for name in with_role(SLOTS, "denoiser")
+    ):
         raise SourceError(
             f"{folder} is a {stated[:100]}, by its {model_files.INDEX}. Supported are the text-to-image, "
-            "image-to-image and inpainting pipelines of Stable Diffusion 1, 2 and XL, which have a unet."
+            "image-to-image and inpainting pipelines of Stable Diffusion 1, 2 and XL, which have a unet, "
+            "and InstructPix2Pix."
         )
-    is_xl = "XL" in class_name or class_in(index, "text_encoder_2")
-    notes = _list_needed(index, folder, ("vae", "text_encoder_2" if is_xl else "text_encoder"))
-    if _STANDARD.fullmatch(class_name):
+    pipelines = pipelines_of(class_name) or _likely_pipelines(index, folder)
+    notes = _list_needed(index, folder, (VAE.name, pipelines.prompt_encoder.name))
+    if class_name in pipelines.tasks:
         return index | {"_class_name": class_name}, notes
     others = (name for name in stored if name not in (*_PARTS, *_UNUSED_PARTS, "_class_name"))
     if needed := next((name for name in others if class_in(stored, name)), None):
-        raise SourceError(f"{folder} is a {stated[:100]}, whose {needed[:100]} is not supported.")
-    size = "XL" if class_in(index, "text_encoder_2") else ""
-    task = next((task for task in ("Inpaint", "Img2Img") if task in class_name), "")
-    standard = f"StableDiffusion{size}{task}Pipeline"
+        advice = " Name its base model in `source`, and that under `controlnets`." * (needed == "controlnet")
+        raise SourceError(f"{folder} is a {stated[:100]}, whose {needed[:100]} is not supported.{advice}")
+    tasks = (task for word, task in _TASK_WORDS.items() if word in class_name and task in pipelines.by_task)
+    standard = pipelines.by_task[next(tasks, "text-to-image")]
     note = f"The source was saved by {stated[:100]}, whose code is not carried. It is built as a {standard}."
     return index | {"_class_name": standard}, [*notes, note]

@@ -4,10 +4,13 @@ from contextlib import suppress
 
 from publisher import schedulers
 from publisher.errors import SourceError
+from publisher.families.family import Pipelines, Task
+from publisher.networks.config_fields import require_valid
 from publisher.recipe import vocabulary
 from publisher.recipe.spec import PREDICTION_TYPES
-from publisher.sources.formats.config_fields import SchedulerFields, require_valid
-from publisher.sources.formats.config_files import Config, read_config
+from publisher.schedulers import Config
+from publisher.sources.formats.config_files import read_config
+from publisher.sources.formats.pipeline_fields import SchedulerFields
 from publisher.sources.locations.places import Place
 
 _WORDS = {
@@ -68,12 +71,12 @@ def _own_solvers(config: Config, file: Place) -> Config:
     return solvers
 
 
-def with_pipeline_repairs(config: Config, pipeline_class: str) -> Config:
+def with_pipeline_repairs(config: Config, pipelines: Pipelines, task: Task) -> Config:
     """What diffusers' pipelines for SD1 and SD2 change in an old scheduler as they load it."""
-    if "XL" in pipeline_class or schedulers.is_edm(config):
+    if task not in pipelines.repairs_scheduler or schedulers.is_edm(config):
         return config
     repairs: Config = {"steps_offset": 1}
-    if "Inpaint" in pipeline_class:
+    if task == "inpainting":
         repairs |= {"skip_prk_steps": True} if config["_class_name"] == "PNDMScheduler" else {}
     elif config.get("clip_sample", config["_class_name"] in ("DDIMScheduler", "DDPMScheduler")):
         repairs["clip_sample"] = False

@@ -4,13 +4,16 @@ import re
 from collections.abc import Collection
 
 from publisher.cache import key_of
-from publisher.checkpoint import Network
+from publisher.checkpoint import Network, Tensors
 from publisher.errors import SourceError
-from publisher.sources.formats import naming
+from publisher.families.components import with_role
+from publisher.networks.autoencoder_kl.tensor_names import vae_tensors
+from publisher.networks.clip_text import tensor_names as clip_names
+from publisher.networks.tensor_views import under
+from publisher.networks.unet.tensor_names import unet_tensors
+from publisher.schedulers import Config
 from publisher.sources.formats.blueprint import Blueprint
-from publisher.sources.formats.config_files import Config
 from publisher.sources.formats.pipeline_index import ABSENT, class_in
-from publisher.sources.formats.tensors import Tensors, under
 from publisher.sources.formats.weights_file import read_weights
 from publisher.sources.locations.places import Place
 
@@ -29,17 +32,21 @@ _UNET_ENDS = ("output_blocks.", "up_blocks.")
 _LORA = re.compile(r"lora_(up|down|[AB])\b|lora\.(up|down)\.|hada_w1|lokr_w1")
 _OTHER_KINDS = {
     _LORA.pattern: "a LoRA. List it under `loras` in the recipe",
-    r"input_hint_block|controlnet_cond_embedding": "a ControlNet, which is not supported",
+    r"input_hint_block|controlnet_cond_embedding": "a ControlNet. List it under `controlnets` in the recipe",
     r"^(emb_params$|clip_[lg]$|string_to_param\.)": "a textual inversion. List it under `embeddings`",
     r"(double|joint)_blocks\.": "a Flux or Stable Diffusion 3 model, which is not supported",
 }
+
+
+def unwrapped_tensors(stored: Tensors) -> Tensors:
+    return {_WRAPPING.sub("", name): tensor for name, tensor in stored.items()}
 
 
 class SingleFile:
     def __init__(self, place: Place) -> None:
         contents = read_weights(place)
         self.place, self.metadata = place, contents.metadata
-        self.tensors = {_WRAPPING.sub("", name): tensor for name, tensor in contents.tensors.items()}
+        self.tensors = unwrapped_tensors(contents.tensors)
         self.unet = under(self.tensors, "model.diffusion_model.", "diffusion_model.")
         bare = {name: tensor for name, tensor in self.tensors.items() if not _MARKERS.fullmatch(name)}
         self.unet = self.unet or under(self.tensors, "unet.") or bare
@@ -92,7 +99,7 @@ class SingleFile:
         return bool(under(self.tensors, "cond_stage_model.", "conditioner.embedders."))
 
     def unet_network(self, config: Config, *, ema: bool) -> Network:
-        tensors = naming.unet_tensors(self._ema_unet() if ema else self.unet, config)
+        tensors = unet_tensors(self._ema_unet() if ema else self.unet, config)
         return Network("UNet2DConditionModel", config, tensors, key_of(self.place.fingerprint(), "unet", ema))
 
     def vae_network(self, config: Config) -> Network:
@@ -101,13 +108,13 @@ class SingleFile:
                 f"{self.place} has no VAE. Name one in the recipe, such as `vae: {{repo: "
                 "stabilityai/sd-vae-ft-mse}`, or stabilityai/sdxl-vae for SDXL."
             )
-        tensors = naming.vae_tensors(self.vae, config)
+        tensors = vae_tensors(self.vae, config)
         return Network("AutoencoderKL", config, tensors, key_of(self.place.fingerprint(), "vae"))
 
     def networks(self, blueprint: Blueprint, wanted: Collection[str], *, ema: bool) -> dict[str, Network]:
         """Also clears from the index the text encoders that the file lacks."""
         networks = {}
-        encoders = [name for name in blueprint.configs if name.startswith("text_encoder")]
+        encoders = with_role(blueprint.configs, "text_encoder")
         for position, name in enumerate(encoders):
             config, class_name = blueprint.configs[name], class_in(blueprint.index, name) or ""
             tensors = self._text_encoder(position, config, class_name)
@@ -132,15 +139,15 @@ class SingleFile:
         # A merge of two families carries both kinds of encoder, and the config says which is meant.
         width = config.get("hidden_size")
         candidates = [
-            naming.clip_tensors(under(stored, "transformer.")),
-            naming.open_clip_tensors(under(stored, "model.")),
+            clip_names.clip_tensors(under(stored, "transformer.")),
+            clip_names.open_clip_tensors(under(stored, "model.")),
         ]
         tensors = max(candidates, key=lambda found: (_clip_width(found) == width, len(found)))
         if tensors is candidates[1] and not class_name.endswith("Projection"):
             # SD2's files hold a last layer that the model never uses.
             layers = config.get("num_hidden_layers", 12)
-            tensors = naming.without_layers(tensors, range(layers, layers + 1))
-        return naming.for_clip_class(tensors, class_name)
+            tensors = clip_names.without_layers(tensors, range(layers, layers + 1))
+        return clip_names.for_clip_class(tensors, class_name)
 
     def _ema_unet(self) -> Tensors:
         """The EMA copy of a tensor has its name with the dots left out."""

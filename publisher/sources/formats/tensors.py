@@ -1,21 +1,19 @@
-"""Tensors where they lie in a file, and lazy views of them."""
+"""Tensors where they lie in a file."""
 
 import math
 import re
 import zipfile
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from os import fstat
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
-from publisher.checkpoint import StoredTensor
+from publisher.arrays import Array
+from publisher.checkpoint import StoredTensor, Tensors
 from publisher.errors import SourceError
 from publisher.sources.formats.zeros import has_hole
 from publisher.sources.locations.hashes import state_of
@@ -23,9 +21,6 @@ from publisher.sources.locations.places import reporting_file_errors
 
 MAX_HEADER_SIZE = 32 * 10**6
 MAX_RANK = 8
-
-Array = NDArray[Any]
-Tensors = dict[str, StoredTensor]
 
 # By safetensors' names.
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -168,37 +163,3 @@ def are_counts(values: object) -> bool:
         and len(values) <= MAX_RANK
         and all(type(value) is int and 0 <= value < 2**48 for value in values)
     )
-
-
-def _viewed(tensor: StoredTensor, view: Callable[..., Array], argument: object) -> Array:
-    return np.ascontiguousarray(view(tensor.read(), argument))
-
-
-def reshaped(tensor: StoredTensor, shape: tuple[int, ...]) -> StoredTensor:
-    return StoredTensor(shape, partial(_viewed, tensor, np.reshape, shape))
-
-
-def transposed(tensor: StoredTensor) -> StoredTensor:
-    return StoredTensor(tensor.shape[::-1], partial(_viewed, tensor, np.transpose, None))
-
-
-def rows(tensor: StoredTensor, start: int, stop: int) -> StoredTensor:
-    shape = (stop - start, *tensor.shape[1:])
-    return StoredTensor(shape, partial(_viewed, tensor, np.ndarray.__getitem__, slice(start, stop)))
-
-
-def as_linear(tensor: StoredTensor) -> StoredTensor:
-    """A 1x1 convolution's weight as the matrix that it is. Anything else stays as it is."""
-    return reshaped(tensor, tensor.shape[:2]) if tensor.shape[2:] == (1, 1) else tensor
-
-
-def as_convolution(tensor: StoredTensor) -> StoredTensor:
-    return reshaped(tensor, (*tensor.shape, 1, 1)) if len(tensor.shape) == 2 else tensor
-
-
-def under(tensors: Tensors, *prefixes: str) -> Tensors:
-    """The tensors below the first of the prefixes that has any, without it."""
-    for prefix in prefixes:
-        if found := {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}:
-            return found
-    return {}

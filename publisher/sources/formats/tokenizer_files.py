@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from publisher.errors import SourceError
-from publisher.sources.formats.config_fields import TokenizerFields, require_valid
-from publisher.sources.formats.config_files import Config, encode, read_config, read_text
+from publisher.networks.config_fields import require_valid
+from publisher.schedulers import Config
+from publisher.sources.formats.config_files import encode, read_config, read_text
+from publisher.sources.formats.pipeline_fields import TokenizerFields
 from publisher.sources.locations.places import Place
 
 _CONFIG, _SPECIAL, _ADDED, _WHOLE = (

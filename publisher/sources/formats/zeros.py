@@ -1,12 +1,10 @@
 """Finds the stretches of zeros that an unfinished download leaves in a file of the right size."""
 
 import re
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from publisher.arrays import Array
 
 # Trained weights that round to zero keep their signs, so their bytes are never zero for this long.
 _BLOCK = 4096

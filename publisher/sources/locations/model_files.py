@@ -4,14 +4,15 @@ import re
 from collections.abc import Collection, Iterator
 
 from publisher.errors import SourceError
-from publisher.families.components import NETWORK_OF
+from publisher.families.components import NETWORK_OF, TOKENIZER_OF, with_role
+from publisher.families.slots import CONTROLNETS, SAFETY_CHECKER, SLOTS, UNET, VAE
 from publisher.recipe.spec import Recipe
 from publisher.sources.locations.places import Place
 
 INDEX = "model_index.json"
 CONFIG = "config.json"
-NETWORKS = tuple(dict.fromkeys(NETWORK_OF.values()))
-TOKENIZERS = ("tokenizer", "tokenizer_2")
+NETWORKS = tuple(SLOTS)
+TOKENIZERS = tuple(TOKENIZER_OF.values())
 CARRIED = ("scheduler", *TOKENIZERS, "feature_extractor")
 WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin")
 
@@ -29,8 +30,9 @@ _WEIGHTS = re.compile(
 
 
 def networks_wanted(recipe: Recipe) -> set[str]:
-    wanted = {NETWORK_OF[component] for component in recipe.components or NETWORK_OF}
-    return wanted if recipe.safety_checker else wanted - {"safety_checker"}
+    """The source's networks that the recipe builds."""
+    wanted = {network for name, network in NETWORK_OF.items() if name in (recipe.components or NETWORK_OF)}
+    return wanted if recipe.safety_checker else wanted - {SAFETY_CHECKER.name}
 
 
 def is_pipeline(place: Place) -> bool:
@@ -90,7 +92,8 @@ def graph_file(folder: Place) -> Place | None:
 
 def is_export(pipeline: Place) -> bool:
     """Some repositories hold ONNX graphs beside the torch weights, which are the better source."""
-    return not weight_files(pipeline / "unet") and any(graph_file(pipeline / name) for name in NETWORK_OF)
+    has_weights = any(weight_files(pipeline / name) for name in with_role(NETWORKS, "denoiser"))
+    return not has_weights and any(graph_file(pipeline / name) for name in NETWORK_OF)
 
 
 def files_below(folder: Place, depth: int = 3) -> list[Place]:
@@ -118,7 +121,7 @@ def own_names(place: Place) -> list[str]:
 def pipeline_around(place: Place) -> Place | None:
     """The pipeline whose `unet` folder this is, or lies in."""
     folder = place.parent if place.is_file() else place
-    around = next(folder.enclosing(), None) if folder.name == "unet" else None
+    around = next(folder.enclosing(), None) if folder.name == UNET.name else None
     return around if around and is_pipeline(around) else None
 
 
@@ -162,11 +165,11 @@ def adapter_config(file: Place) -> Place | None:
 
 def files_used(place: Place, networks: Collection[str]) -> list[Place]:
     """All that can affect a build from a settled place, given the networks whose weights it takes."""
-    around = pipeline_around(place) if "unet" in networks else None
+    around = pipeline_around(place) if UNET.name in networks else None
     described = files_used(around, ()) if around else []
     if place.is_file():
-        vae = web_ui_vae(place) if "vae" in networks else None
-        config = model_config(place) if "unet" in networks else None
+        vae = web_ui_vae(place) if VAE.name in networks else None
+        config = model_config(place) if {UNET.name, CONTROLNETS.name} & {*networks} else None
         return list(
             filter(None, [place, web_ui_config(place), vae, config, adapter_config(place), *described])
         )

@@ -9,6 +9,7 @@ from publisher.artifact.manifest import AppliedEmbedding, AppliedLora, Lineage, 
 from publisher.cache import key_of
 from publisher.errors import SourceError
 from publisher.families.known import FAMILIES, FAMILY_BY_SHA256
+from publisher.families.slots import CONTROLNETS
 from publisher.recipe.spec import Location, Recipe
 from publisher.sources.locations import model_files
 from publisher.sources.locations.links import public_url
@@ -32,6 +33,9 @@ def pin(recipe: Recipe) -> Lineage:
             zero_terminal_snr=source.zero_terminal_snr,
             unet=pin_location(recipe.unet, ["unet"]) if recipe.unet else None,
             vae=pin_location(recipe.vae, ["vae"]) if recipe.vae else None,
+            controlnets={
+                name: pin_location(each, [CONTROLNETS.name]) for name, each in recipe.controlnets.items()
+            },
             loras=tuple(AppliedLora(origin=pin_location(lora), scale=lora.scale) for lora in recipe.loras),
             embeddings=tuple(
                 AppliedEmbedding(origin=pin_location(embedding), token=embedding.token)
@@ -52,7 +56,14 @@ def source_networks(recipe: Recipe) -> set[str]:
 
 def local_files(recipe: Recipe) -> list[Path]:
     """The files of this machine that a build may read, with links followed."""
-    locations = (recipe.source, recipe.unet, recipe.vae, *recipe.loras, *recipe.embeddings)
+    locations = (
+        recipe.source,
+        recipe.unet,
+        recipe.vae,
+        *recipe.controlnets.values(),
+        *recipe.loras,
+        *recipe.embeddings,
+    )
     files = [recipe.card.template, *(sample.image for sample in recipe.samples)]
     with reporting_file_errors():
         places = [model_files.find_model(local_place(each.path)) for each in locations if each and each.path]

@@ -1,0 +1,1 @@
+"""The ONNX nodes of each ATen operation. `table.py` lists them all."""

@@ -1,0 +1,20 @@
+"""The inputs on which a text encoder is checked: prompts, through the source's own tokenizer."""
+
+from publisher.arrays import Arrays
+from publisher.networks.probes import CheckInputs, Feeder, Probe
+from publisher.template import GraphSpec
+
+
+def _probes(spec: GraphSpec, fixed_batch: int | None, native_side: int | None) -> list[Probe]:
+    tokens = spec.geometry.prompt_length
+    return (
+        [Probe(fixed_batch, tokens=tokens)] if fixed_batch else [Probe(3, tokens=tokens), Probe(1, tokens=9)]
+    )
+
+
+def _token_ids(source: Feeder, component: str, probe: Probe) -> Arrays:
+    prompts = [probe.prompts[at % len(probe.prompts)] for at in range(probe.batch)]
+    return {"input_ids": source.tokenize(component, prompts, probe.tokens)}
+
+
+CHECK_INPUTS = {"text_encoder": CheckInputs(_probes, _token_ids)}

@@ -1,0 +1,1 @@
+"""Stable Diffusion's safety checker."""

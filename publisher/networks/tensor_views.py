@@ -1,0 +1,51 @@
+"""Lazy views of stored tensors, and the renaming of their modules."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import numpy as np
+
+from publisher.arrays import Array
+from publisher.checkpoint import StoredTensor, Tensors
+
+
+def _viewed(tensor: StoredTensor, view: Callable[..., Array], argument: object) -> Array:
+    return np.ascontiguousarray(view(tensor.read(), argument))
+
+
+def reshaped(tensor: StoredTensor, shape: tuple[int, ...]) -> StoredTensor:
+    return StoredTensor(shape, partial(_viewed, tensor, np.reshape, shape))
+
+
+def transposed(tensor: StoredTensor) -> StoredTensor:
+    return StoredTensor(tensor.shape[::-1], partial(_viewed, tensor, np.transpose, None))
+
+
+def rows(tensor: StoredTensor, start: int, stop: int) -> StoredTensor:
+    shape = (stop - start, *tensor.shape[1:])
+    return StoredTensor(shape, partial(_viewed, tensor, np.ndarray.__getitem__, slice(start, stop)))
+
+
+def as_linear(tensor: StoredTensor) -> StoredTensor:
+    """A 1x1 convolution's weight as the matrix that it is. Anything else stays as it is."""
+    return reshaped(tensor, tensor.shape[:2]) if tensor.shape[2:] == (1, 1) else tensor
+
+
+def as_convolution(tensor: StoredTensor) -> StoredTensor:
+    return reshaped(tensor, (*tensor.shape, 1, 1)) if len(tensor.shape) == 2 else tensor
+
+
+def under(tensors: Tensors, *prefixes: str) -> Tensors:
+    """The tensors below the first of the prefixes that has any, without it."""
+    for prefix in prefixes:
+        if found := {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}:
+            return found
+    return {}
+
+
+def with_prefix_replaced(name: str, prefixes: Mapping[str, str]) -> str:
+    parts = name.split(".", 8)
+    for length in range(len(parts), 0, -1):
+        if (prefix := ".".join(parts[:length])) in prefixes:
+            return prefixes[prefix] + name[len(prefix) :]
+    return name

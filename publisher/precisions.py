@@ -1,0 +1,72 @@
+"""The precisions, as data: what each computes in, how it stores weights, and what its checks allow."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from publisher.families.components import STEP_ROLES
+from publisher.families.slots import Role
+
+# The most that a graph or a pipeline may err when nothing in it is rounded. More than this is a fault.
+FAULT_LIMIT = 1e-4
+
+
+@dataclass(frozen=True)
+class Precision:
+    """`arithmetic` is the precision of its floats: its activations', and its graphs' inputs and outputs.
+
+    The limits stop a precision from ruining a model. `tolerance` is the most that a graph may err as it
+    runs. `least_psnr` is in dB, for the checks' picture. `least_sample_psnr` is for a card's samples, whose
+    many steps magnify rounding; unrelated pictures give 10.
+    """
+
+    name: str
+    spellings: tuple[str, ...]
+    arithmetic: str
+    bytes_per_parameter: float
+    tolerance: float
+    least_psnr: float
+    least_sample_psnr: float
+    # Whether its layers and their ranges are chosen by running the source.
+    is_calibrated: bool = False
+    # The components that a variant gives it to, if not all. The others have its arithmetic.
+    roles: tuple[Role, ...] | None = None
+
+
+_FP32 = Precision(
+    "fp32",
+    spellings=("float32", "f32", "float"),
+    arithmetic="fp32",
+    bytes_per_parameter=4,
+    tolerance=FAULT_LIMIT,
+    least_psnr=60,
+    least_sample_psnr=45,
+)
+_FP16 = Precision(
+    "fp16",
+    spellings=("float16", "f16", "half"),
+    arithmetic="fp16",
+    bytes_per_parameter=2,
+    tolerance=2e-2,
+    least_psnr=30,
+    least_sample_psnr=22,
+)
+_INT8 = Precision(
+    "int8",
+    spellings=("i8",),
+    arithmetic="fp32",
+    # Its sensitive layers stay in fp32.
+    bytes_per_parameter=1.2,
+    tolerance=6e-2,
+    least_psnr=18,
+    least_sample_psnr=15,
+    is_calibrated=True,
+    # Only these run often enough to gain from it, and a VAE in int8 falls to about 40 dB.
+    roles=STEP_ROLES,
+)
+
+PRECISIONS = {precision.name: precision for precision in (_FP32, _FP16, _INT8)}
+
+
+def coarsest(names: Iterable[str]) -> Precision:
+    """Of the named precisions, the one that errs most."""
+    return max((PRECISIONS[name] for name in names), key=lambda precision: precision.tolerance)
