@@ -1,0 +1,402 @@
+"""ControlNets from a recipe to a picture, against diffusers' own loaders and pipelines."""
+
+import functools
+import json
+import shutil
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+import publisher
+from publisher.builder import variant_build
+from publisher.cli.main import main
+from publisher.errors import CheckError, PublisherError, RecipeError, SourceError
+from publisher.networks.controlnet import stand_in
+from publisher.targets.providers import TARGETS
+from tests import models
+from tests.building import build, graph_of, manifest_of, write_recipe
+from tests.drawing import (
+    PROMPT,
+    SAME_IN_FP16,
+    SAME_IN_FP32,
+    STEPS,
+    draw,
+    mask,
+    photo,
+    psnr,
+    snippets,
+    torch_pipeline,
+)
+from tests.sources.support import opened, original_unet_name
+
+SIZE = (88, 72)
+EDGES, POSE = photo(*SIZE), photo(*SIZE).rotate(90)
+
+
+@pytest.fixture(scope="module")
+def controlnet(tmp_path_factory):
+    @functools.cache
+    def folder_of(family, seed=5, **config):
+        return models.make_controlnet(family, tmp_path_factory.mktemp("controlnet") / "net", seed, **config)
+
+    return folder_of
+
+
+@pytest.fixture(scope="module")
+def steered(tiny, controlnet, tmp_path_factory):
+    """A checked artifact with two ControlNets, shared between tests."""
+
+    @functools.cache
+    def artifact(family):
+        nets = {"canny": {"path": str(controlnet(family))}, "pose": {"path": str(controlnet(family, 6))}}
+        return build(tmp_path_factory.mktemp("steered"), tiny(family), controlnets=nets, safety_checker=False)
+
+    return artifact
+
+
+def theirs(source, nets, task=""):
+    size = "XL" if "xl" in source.name else ""
+    load = diffusers.ControlNetModel.from_pretrained
+    controlnet = [load(net) for net in nets] if isinstance(nets, list) else load(nets)
+    parts = {} if size else {"safety_checker": None}
+    return torch_pipeline(
+        source, f"StableDiffusion{size}ControlNet{task}Pipeline", controlnet=controlnet, **parts
+    )
+
+
+@pytest.fixture
+def generate(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, picture in {
+        "edges": EDGES,
+        "pose": POSE,
+        "photo": photo(*SIZE).rotate(180),
+        "mask": mask(*SIZE),
+    }.items():
+        picture.save(f"{name}.png")
+
+    def generate(model, *arguments, status=0):
+        common = ["--prompt", PROMPT, "--steps", STEPS, "--seed", 7, "-o", "out.png"]
+        result = CliRunner().invoke(
+            main, list(map(str, ["generate", model, *common, *arguments])), catch_exceptions=False
+        )
+        assert result.exit_code == status, result.output
+        if status:
+            return result.output
+        with Image.open("out.png") as picture:
+            picture.load()
+        return picture
+
+    return generate
+
+
+@pytest.mark.parametrize("family", ["sd15", "sd21", "sdxl-base"])
+def test_one_several_and_none_draw_diffusers_pictures(tiny, controlnet, steered, generate, family):
+    artifact, nets = steered(family), [controlnet(family), controlnet(family, 6)]
+    (one,) = draw(theirs(tiny(family), nets[1]), image=POSE, controlnet_conditioning_scale=0.8)
+    assert psnr(generate(artifact, "--control", "pose=pose.png", "--control-scale", 0.8), one) > SAME_IN_FP32
+
+    (both,) = draw(theirs(tiny(family), nets), image=[EDGES, POSE], controlnet_conditioning_scale=[1.0, 0.5])
+    options = [
+        "--control",
+        "canny=edges.png",
+        "--control",
+        "pose=pose.png",
+        "--control-scale",
+        1,
+        "--control-scale",
+        0.5,
+    ]
+    picture = generate(artifact, *options)
+    assert psnr(picture, both) > SAME_IN_FP32
+    assert picture.text["controls"] == "canny 1, pose 0.5"
+
+    (plain,) = draw(torch_pipeline(tiny(family)), width=SIZE[0], height=SIZE[1])
+    assert psnr(generate(artifact, "--size", "88x72"), plain) > SAME_IN_FP32
+    assert max(psnr(one, plain), psnr(one, both)) < 35
+
+
+@pytest.mark.parametrize("family", ["sd15", "sdxl-base"])
+def test_from_a_picture_and_inpainting(tiny, controlnet, steered, generate, family):
+    start = {"image": photo(*SIZE).rotate(180), "control_image": EDGES, "controlnet_conditioning_scale": 1.0}
+    options = ["--control", "canny=edges.png", "--image", "photo.png", "--strength", 0.7]
+    (expected,) = draw(theirs(tiny(family), controlnet(family), "Img2Img"), strength=0.7, **start)
+    assert psnr(generate(steered(family), *options), expected) > SAME_IN_FP32
+
+    inpainting = theirs(tiny(family), controlnet(family), "Inpaint")
+    (drawn,) = draw(inpainting, strength=0.7, mask_image=mask(*SIZE), width=SIZE[0], height=SIZE[1], **start)
+    expected = np.where(np.asarray(mask(*SIZE))[..., None], drawn, start["image"])
+    assert psnr(generate(steered(family), *options, "--mask", "mask.png"), expected) > SAME_IN_FP32
+
+
+@pytest.mark.parametrize(
+    "arguments", [{}, {"guess_mode": True}, {"control_guidance_end": 0.5}, {"num_images_per_prompt": 2}]
+)
+def test_load_pipeline_takes_diffusers_arguments(tiny, controlnet, steered, arguments):
+    ours = publisher.load_pipeline(steered("sd15"), controlnets="canny")
+    assert isinstance(ours, diffusers.StableDiffusionControlNetPipeline)
+    expected = draw(theirs(tiny("sd15"), controlnet("sd15")), image=EDGES, **arguments)
+    assert psnr(draw(ours, image=EDGES, **arguments)[-1], expected[-1]) > SAME_IN_FP32
+
+
+def test_the_layout_is_onnxstacks_and_the_index_is_the_plain_pipelines(tiny, steered, tmp_path):
+    artifact = steered("sdxl-base")
+    step = ["sample", "timestep", "encoder_hidden_states", "text_embeds", "time_ids"]
+    residuals = [
+        *(f"down_block_{at}_additional_residual" for at in range(6)),
+        "mid_block_additional_residual",
+    ]
+    control, unet = (graph_of(artifact, name).graph for name in ("controlnet_canny", "controlnet"))
+    assert [port.name for port in control.input] == [*step, "controlnet_cond", "conditioning_scale"]
+    assert [port.name for port in control.output] == residuals
+    assert [port.name for port in unet.input] == [*step, *residuals]
+
+    files = manifest_of(artifact)["files"]
+    plain = manifest_of(build(tmp_path, tiny("sdxl-base"), check="none"))["files"]
+    assert {path: entry for path, entry in files.items() if not path.startswith("controlnet")} == plain
+    assert files["controlnet/weights.pb"] == files["unet/weights.pb"]
+
+
+VARIANTS = {
+    **{name: {"precision": "fp16", "target": name} for name in TARGETS if name not in ("cpu", "openvino")},
+    "int8": {"precision": "int8"},
+    "ir": {"precision": "fp16", "target": "openvino", "format": "openvino"},
+    "fixed": {"precision": "fp16", "target": "directml", "size": "88x72", "batch": 1, "opset": 15},
+    "mixed": {"precision": "fp16", "precisions": {"controlnets": "fp32"}, "keep_fp32": ["unet.conv_out"]},
+}
+QUICK = ("cuda", "int8", "ir")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in QUICK else [pytest.mark.slow]) for name in VARIANTS]
+)
+def test_every_target_and_precision_is_checked_and_shares_the_unets_weights(tiny, controlnet, tmp_path, name):
+    nets = {"canny": {"path": str(controlnet("sd15"))}}
+    manifest = manifest_of(
+        build(tmp_path, tiny("sd15"), VARIANTS[name], controlnets=nets, safety_checker=False)
+    )
+    components, precision = manifest["components"], VARIANTS[name]["precision"]
+    assert components["controlnet"]["precision"] == precision
+    assert components["controlnet_canny"]["precision"] == ("fp32" if name == "mixed" else precision)
+    assert all(
+        components[each]["check"]["unrounded_error"] < 1e-4 for each in ("controlnet", "controlnet_canny")
+    )
+    assert manifest["controlled_drawing"]["psnr"] >= manifest["drawing"]["least_psnr"]
+    weights = "openvino_model.bin" if name == "ir" else "weights.pb"
+    assert manifest["files"][f"controlnet/{weights}"] == manifest["files"][f"unet/{weights}"]
+    if name in ("cuda", "int8"):
+        assert components["controlnet_canny"]["fused"]["MultiHeadAttention"] == 6
+
+
+def test_the_unets_weights_are_stored_and_pulled_once(tiny, controlnet, tmp_path, generate):
+    nets = {"canny": {"path": str(controlnet("sd15"))}}
+    recipe = write_recipe(tmp_path, tiny("sd15"), {"v": {"precision": "fp16"}}, controlnets=nets)
+    publisher.publish([recipe], to=tmp_path / "registry", check="none")
+    pulled = CliRunner().invoke(main, ["pull", "tiny:v", "--from", "registry", "-o", "model", "--json"])
+    weights = (tmp_path / "model/unet/weights.pb").read_bytes()
+    whole = sum(entry["size"] for entry in manifest_of(tmp_path / "model")["files"].values())
+    assert json.loads(pulled.stdout)["fetched"] <= whole - len(weights)
+    stored = [file for file in (tmp_path / "registry").rglob("*") if file.stat().st_size == len(weights)]
+    assert len({file.stat().st_ino for file in stored}) == 1
+    (expected,) = draw(theirs(tiny("sd15"), controlnet("sd15")), image=EDGES)
+    assert psnr(generate("model", "--control", "canny=edges.png"), expected) > SAME_IN_FP16
+
+
+def original_controlnet(folder):
+    """Under the names of the original code."""
+    tensors = load_file(folder / models.DIFFUSERS_WEIGHTS)
+    hints = ["conv_in", *(f"blocks.{at}" for at in range(6)), "conv_out"]
+
+    def original(name):
+        module, _, kind = name.rpartition(".")
+        if module.startswith("controlnet_cond_embedding."):
+            return f"input_hint_block.{2 * hints.index(module.partition('.')[2])}.{kind}"
+        if module.startswith("controlnet_down_blocks."):
+            return f"zero_convs.{module.partition('.')[2]}.0.{kind}"
+        return (
+            f"middle_block_out.0.{kind}"
+            if module == "controlnet_mid_block"
+            else original_unet_name(name, tensors)
+        )
+
+    return {original(name): tensor for name, tensor in tensors.items()}
+
+
+def files_of(folder, source, location):
+    artifact = build(
+        folder, source, check="none", components=["controlnets"], controlnets={"net": {"path": str(location)}}
+    )
+    files = manifest_of(artifact)["files"]
+    return files["controlnet_net/model.onnx"], files["controlnet_net/weights.pb"]
+
+
+@pytest.mark.parametrize("family", ["sd15", "sd21", "sdxl-base"])
+def test_a_single_file_gives_the_folders_graph(tiny, controlnet, tmp_path, family):
+    folder = controlnet(family)
+    original = original_controlnet(folder)
+    torch.save(
+        {f"control_model.{name}": tensor for name, tensor in original.items()}, tmp_path / "prefixed.pth"
+    )
+    save_file(original, tmp_path / "bare.safetensors")
+    shutil.copy(folder / models.DIFFUSERS_WEIGHTS, tmp_path / "renamed.safetensors")
+    expected = files_of(tmp_path / "out", tiny(family), folder)
+    for file in (
+        "prefixed.pth",
+        "bare.safetensors",
+        "renamed.safetensors",
+        folder / models.DIFFUSERS_WEIGHTS,
+    ):
+        assert files_of(tmp_path / "out", tiny(family), tmp_path / file) == expected, file
+
+    converted = diffusers.ControlNetModel.from_single_file(tmp_path / "prefixed.pth", config=str(folder))
+    assert converted.state_dict().keys() == load_file(folder / models.DIFFUSERS_WEIGHTS).keys()
+    assert all(
+        map(
+            torch.equal,
+            converted.parameters(),
+            diffusers.ControlNetModel.from_pretrained(folder).parameters(),
+        )
+    )
+
+
+def test_a_small_controlnet_without_attention_is_told_from_its_tensors(tiny, controlnet, tmp_path):
+    folder = controlnet("sdxl-base", down_block_types=("DownBlock2D",) * 3, mid_block_type="UNetMidBlock2D")
+    file = shutil.copy(folder / models.DIFFUSERS_WEIGHTS, tmp_path / "small.safetensors")
+    assert files_of(tmp_path / "out", tiny("sdxl-base"), file) == files_of(
+        tmp_path / "out", tiny("sdxl-base"), folder
+    )
+
+
+@pytest.mark.parametrize(
+    "config", [{"global_pool_conditions": True}, {"controlnet_conditioning_channel_order": "bgr"}]
+)
+def test_pooling_and_channel_order_are_honoured(tiny, controlnet, tmp_path, generate, config):
+    net = controlnet("sd15", **config)
+    artifact = build(tmp_path, tiny("sd15"), controlnets={"net": {"path": str(net)}}, safety_checker=False)
+    (expected,) = draw(theirs(tiny("sd15"), net), image=EDGES)
+    assert psnr(generate(artifact, "--control", "net=edges.png"), expected) > SAME_IN_FP32
+
+
+@pytest.mark.parametrize(
+    ("name", "yaml", "pools"),
+    [
+        ("control_v11e_sd15_shuffle", None, True),
+        ("control_v11p_sd15_canny", None, False),
+        ("renamed", "linear_start: 0.00085\nglobal_average_pooling: True\n", True),
+        ("my_shuffle", "linear_start: 0.00085\n", False),
+    ],
+)
+def test_a_single_file_pools_as_it_does_in_web_uis(tiny, controlnet, tmp_path, name, yaml, pools):
+    save_file(original_controlnet(controlnet("sd15")), tmp_path / f"{name}.safetensors")
+    if yaml:
+        (tmp_path / f"{name}.yaml").write_text(yaml)
+    checkpoint = opened(
+        {"path": tiny("sd15")}, controlnets={"net": {"path": tmp_path / f"{name}.safetensors"}}
+    )
+    assert checkpoint.networks["controlnet_net"].config["global_pool_conditions"] is pools
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ("task_embedding", "a union ControlNet"),
+        ("difference", "the difference between a ControlNet and a base model"),
+        ("lora_controlnet", "a Control-LoRA"),
+    ],
+)
+def test_things_that_pass_for_controlnets_are_named(tiny, controlnet, tmp_path, extra, message):
+    tensors = {
+        f"control_model.{name}": each for name, each in original_controlnet(controlnet("sd15")).items()
+    }
+    save_file(tensors | {extra: torch.ones(1)}, tmp_path / "net.safetensors")
+    with pytest.raises(SourceError, match=message):
+        files_of(tmp_path, tiny("sd15"), tmp_path / "net.safetensors")
+
+
+def test_a_wrong_model_under_controlnets_is_named(tiny, controlnet, tmp_path):
+    other = shutil.copy(controlnet("sd21") / models.DIFFUSERS_WEIGHTS, tmp_path / "sd21.safetensors")
+    for location, message in {
+        controlnet("sd21"): "its cross_attention_dim is 48, and the source needs 32",
+        other: "its cross_attention_dim is 48, and the source needs 32",
+        controlnet("sd15", conditioning_embedding_out_channels=(4, 8)): "its pixels_per_latent is 2",
+        tiny("sd15"): "a whole pipeline",
+        tiny("vae"): "holds a AutoencoderKL",
+        shutil.copy(
+            tiny("vae") / models.DIFFUSERS_WEIGHTS, tmp_path / "vae.safetensors"
+        ): "holds no ControlNet",
+    }.items():
+        with pytest.raises(SourceError, match=message):
+            files_of(tmp_path, tiny("sd15"), location)
+    with pytest.raises(SourceError, match="a ControlNet under `controlnets`"):
+        build(tmp_path, controlnet("sd15"))
+    with pytest.raises(RecipeError, match="not a usable name"):
+        build(tmp_path, tiny("sd15"), controlnets={"../up": {"path": str(controlnet("sd15"))}})
+    with pytest.raises(RecipeError, match="must list `controlnets`"):
+        build(
+            tmp_path, tiny("sd15"), components=["unet"], controlnets={"a": {"path": str(controlnet("sd15"))}}
+        )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["--control", "depth=edges.png"], 1, "it has no ControlNet depth. It has: canny, pose"),
+        (["--control", "edges.png"], 2, "such as canny=edges.png"),
+        (["--control", "canny=absent.png"], 2, "does not exist"),
+        (["--control-scale", 0.5], 2, "--control-scale needs --control"),
+        (["--control", "canny=edges.png", "--control-scale", 1, "--control-scale", 2], 2, "once for each"),
+        (["--control", "canny=edges.png", "-o", "edges.png"], 1, "is an input of this command"),
+    ],
+)
+def test_wrong_options_are_named(steered, generate, arguments, status, message):
+    assert message in " ".join(generate(steered("sd15"), *arguments, status=status).split())
+
+
+def test_an_artifact_without_controlnets_says_so(tiny, tmp_path):
+    with pytest.raises(PublisherError, match="Its recipe lists none under `controlnets`"):
+        publisher.load_pipeline(build(tmp_path, tiny("sd15"), check="none"), controlnets=["canny"])
+
+
+def test_a_damaged_controlnet_and_a_wrong_wiring_fail_the_checks(tiny, controlnet, tmp_path, monkeypatch):
+    nets = {"canny": {"path": str(controlnet("sd15", 7))}}
+    write = variant_build.write_graphs
+
+    def swapping(models, weights, tensors, *rest):
+        first, second = "controlnet_down_blocks.0.weight", "controlnet_down_blocks.1.weight"
+        return write(
+            models, weights, {**tensors, first: tensors[second]} if first in tensors else tensors, *rest
+        )
+
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(CheckError, match=r"controlnet_canny .* down_block_0_"),
+    ):
+        patch.setattr(variant_build, "write_graphs", swapping)
+        build(tmp_path, tiny("sd15"), controlnets=nets, safety_checker=False)
+
+    forward = stand_in.ControlNet.forward
+    monkeypatch.setattr(
+        stand_in.ControlNet,
+        "forward",
+        lambda self, *given, **named: forward(self, *given, **named | {"conditioning_scale": 1.0}),
+    )
+    with pytest.raises(
+        CheckError, match="with its ControlNets: controlnet_canny is given another conditioning_scale"
+    ):
+        build(tmp_path, tiny("sd15"), controlnets=nets, safety_checker=False)
+
+
+def test_the_cards_snippets_run(steered, generate, tmp_path):
+    shutil.copytree(steered("sd15"), "model")
+    EDGES.save("control.png")
+    card = (tmp_path / "model/README.md").read_text("utf-8")
+    (_, command), (_, code) = snippets(card, "With a ControlNet")
+    assert "--control canny=control.png" in command and "ControlNet `pose`" in card
+    exec(code.replace("image=control", "image=control, num_inference_steps=2"), {})
+    with Image.open("picture.png") as picture:
+        assert picture.size == SIZE
