@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from publisher.families.components import components_for, network_of, role_of
+from publisher.families.slots import Role
 from publisher.recipe.spec import Sampling
 
 if TYPE_CHECKING:
@@ -19,7 +21,7 @@ SAMPLING_FILE = "sampling.json"
 class StoredTensor:
     """`read` gives a new C-contiguous array each time, in any float type, and is safe across threads.
 
-    `map`, where a tensor lies in its file just as it is used, gives the same array with no copy and no check.
+    `map`, where a tensor lies in its file as it is used or transposed, gives it with no copy and no check.
     """
 
     shape: tuple[int, ...]
@@ -51,13 +53,15 @@ class Network:
 
     Tensors have the names of a current diffusers folder: `text_model.*` for CLIP,
     `vision_model.vision_model.*` in the safety checker, `to_q` and so on in the VAE.
-    `fingerprint` changes whenever any tensor's value could.
+    `fingerprint` changes whenever any tensor's value could. `lacks` are the roles for which the source has
+    no weights, as where an export holds only one half of the VAE.
     """
 
     class_name: str
     config: dict[str, Any]
     tensors: Mapping[str, StoredTensor]
     fingerprint: str
+    lacks: tuple[Role, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,8 @@ class Checkpoint:
     `originals` are the source's own tokenizer and scheduler files, for diffusers to load as the checks'
     reference. They lack the scheduler if it was changed or repaired. `added_tokens` has, for each tokenizer,
     the tokens that the recipe adds to those files. `tokens` are the words of all textual inversions. `notes`
-    are sentences for the card on what was taken from the source's metadata, or repaired.
+    are sentences for the card on what was taken from the source's metadata, or repaired. `is_export` says
+    that the source is an ONNX pipeline.
     """
 
     networks: dict[str, Network]
@@ -84,3 +89,10 @@ class Checkpoint:
     added_tokens: dict[str, list[str]] = field(default_factory=dict)
     tokens: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    is_export: bool = False
+
+    @property
+    def components(self) -> list[str]:
+        """The graphs that can be made from its networks, in the order in which they are built."""
+        names = components_for(self.networks)
+        return [name for name in names if role_of(name) not in self.networks[network_of(name)].lacks]

@@ -4,7 +4,7 @@ from typing import Any
 
 from publisher.checkpoint import Checkpoint
 from publisher.errors import BuildError
-from publisher.families.components import components_for, network_of, recipe_name, role_of
+from publisher.families.components import network_of, recipe_name, role_of
 from publisher.networks.kinds import kind_of
 from publisher.precisions import PRECISIONS
 from publisher.recipe.spec import Recipe, Variant
@@ -24,7 +24,7 @@ def _without_bookkeeping(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def components_of(recipe: Recipe, checkpoint: Checkpoint) -> list[str]:
-    present = components_for(checkpoint.networks)
+    present = checkpoint.components
     if absent := set(recipe.components or ()) - set(map(recipe_name, present)):
         raise BuildError(f"`components` names {', '.join(sorted(absent))}, which the source does not have.")
     return [name for name in present if recipe.components is None or recipe_name(name) in recipe.components]

@@ -19,10 +19,10 @@ from publisher.checkpoint import SCHEDULER_FILE, Checkpoint, Network
 from publisher.checks.cases import Case
 from publisher.checks.headroom import FreeSize
 from publisher.code_hashes import all_build_code
-from publisher.families.components import TOKENIZER_OF, components_for, network_of, role_of, with_role
+from publisher.families.components import TOKENIZER_OF, network_of, role_of, with_role
 from publisher.families.slots import Role
 from publisher.networks.kinds import kind_of, settings_of
-from publisher.networks.probes import CheckInputs, Probe
+from publisher.networks.probes import CheckInputs, Probe, noise_latents
 from publisher.recipe.spec import CheckLevel
 from publisher.schedulers import is_edm
 from publisher.template import GraphSpec, Template
@@ -106,12 +106,14 @@ class References(ABC):
         return settings_of(network.class_name, self.template.config if is_own else network.config)
 
     def components(self, role: Role) -> list[str]:
-        return with_role(components_for(self.checkpoint.networks), role)
+        return with_role(self.checkpoint.components, role)
 
     def outputs(self, component: str, probe: Probe) -> Arrays:
         return self.case(component, probe).expected
 
     def latents(self, probe: Probe) -> Array:
+        if not self.components("encoder"):
+            return noise_latents(self.settings(self.components("decoder")[0]), probe)
         (encoder,) = self.components("encoder")
         return self.outputs(encoder, Probe(probe.batch, probe.height, probe.width))["latent_sample"]
 

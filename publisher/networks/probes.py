@@ -103,6 +103,11 @@ def noise(*shape: int) -> Array:
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
+def noise_latents(vae: Any, probe: Probe) -> Array:
+    """Noise that is about as large as the latents of a VAE with these settings."""
+    return noise(probe.batch, vae.latent_channels, probe.height, probe.width) / np.float32(vae.scaling_factor)
+
+
 def pictures(batch: int, height: int, width: int) -> Array:
     """Pictures in [-1, 1] with a photograph's spectrum.
 
