@@ -24,7 +24,10 @@ FEATURES = {
     "embeddings": ("sources/changes/embeddings", "sources/formats/embedding_file"),
     "int8": ("quantization", "graph/passes/int8_conversion", "weights/int8_grid"),
     "loras": ("sources/changes/lora", "sources/formats/lora_file", "sources/formats/lora_updates"),
-    "onnx": ("builder/repacking", "sources/formats/onnx_pipeline"),
+    "onnx": (
+        *("builder/exports", "builder/repacking", "checks", "runtime"),
+        *("sources/formats/onnx_export", "sources/formats/onnx_pipeline"),
+    ),
     "openvino": ("builder/openvino_ir",),
     "samples": ("builder/samples",),
 }

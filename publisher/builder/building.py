@@ -1,7 +1,7 @@
 """From a recipe to checked artifacts."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +23,8 @@ from publisher.sources.locations import pinning
 
 if TYPE_CHECKING:
     from publisher.builder.bundling import Bundler
+    from publisher.sources.changes.draft import Draft
+    from publisher.sources.formats.onnx_pipeline import ExportedGraph
 
 
 @contextmanager
@@ -35,6 +37,14 @@ def _bundler(
     from publisher.builder.bundling import Bundler
     from publisher.sources.opening import open_checkpoint
 
+    is_stale = Staleness(rebuild)
+
+    def read_back(draft: "Draft", graphs: "Mapping[str, ExportedGraph]") -> "Draft":
+        # Only an export pays for these imports.
+        from publisher.builder.exports.reading_back import with_weights_read_back
+
+        return with_weights_read_back(recipe, draft, graphs, is_stale)
+
     with Lease() as named, ExitStack() as stack:
         with named.collecting():
             cache = cache_root().resolve()
@@ -44,8 +54,8 @@ def _bundler(
         # In the end what was fetched may go too. A path that the recipe names could not be fetched again.
         stack.callback(trim)
         with stack.enter_context(Lease()).collecting():
-            checkpoint = open_checkpoint(recipe, lineage)
-        yield Bundler(recipe, lineage, checkpoint, check, Staleness(rebuild))
+            checkpoint = open_checkpoint(recipe, lineage, read_back)
+        yield Bundler(recipe, lineage, checkpoint, check, is_stale)
 
 
 def build_bundles(

@@ -27,9 +27,7 @@ from publisher.targets.target import newest
 def _source_parts(checkpoint: Checkpoint) -> set[str]:
     """What the build key must know of the source; see `build_key`."""
     folders = {kind_of(network.class_name).folder for network in checkpoint.networks.values()}
-    return folders | set(
-        filter(None, [checkpoint.family, "onnx" if isinstance(checkpoint, OnnxCheckpoint) else None])
-    )
+    return folders | set(filter(None, [checkpoint.family, "onnx" if checkpoint.is_export else None]))
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,6 @@ class Bundler:
             from publisher.builder.repacking.repacking_build import RepackingBuild, fitted_variant
 
             variant, build_type = fitted_variant(checkpoint, variant, check), RepackingBuild
-            names = [name for name in names if name in checkpoint.graphs]
         as_openvino = variant.format == "openvino"
         build = build_type(
             tag,

@@ -1,5 +1,6 @@
 """Opens a recipe's source, in whichever form it has, as a checkpoint."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from publisher import events
@@ -27,17 +28,23 @@ from publisher.sources.locations.places import Place, reporting_file_errors
 _NEED_WEIGHTS = ("unet", "vae", "controlnets", "loras", "embeddings", "clip_skip")
 _NEED_A_PIPELINE = (*_NEED_WEIGHTS, "scheduler", "sampling", "prediction_type", "zero_terminal_snr", "ema")
 
+# Gives a copy of an export's draft whose networks have their tensors, or raises UnrecognisedExport.
+ReadBack = Callable[[Draft, Mapping[str, onnx_pipeline.ExportedGraph]], Draft]
 
-def open_checkpoint(recipe: Recipe, lineage: Lineage) -> Checkpoint:
-    """Download what the recipe needs, as `lineage` pins it, and apply the recipe's changes."""
+
+def open_checkpoint(recipe: Recipe, lineage: Lineage, read_back: ReadBack | None = None) -> Checkpoint:
+    """Download what the recipe needs, as `lineage` pins it, and apply the recipe's changes.
+
+    An export needs `read_back`, which is the builder's because it runs networks.
+    """
     with reporting_file_errors():
-        checkpoint = _open(recipe, lineage)
+        checkpoint = _open(recipe, lineage, read_back)
     for note in checkpoint.notes:
         events.notice(f"{recipe.name}: {note}")
     return checkpoint
 
 
-def _open(recipe: Recipe, lineage: Lineage) -> Checkpoint:
+def _open(recipe: Recipe, lineage: Lineage, read_back: ReadBack | None) -> Checkpoint:
     place = unpacked(locate(recipe.source, lineage.source, source_networks(recipe)))
     if recipe.source.ema and recipe.unet:
         raise SourceError("`ema` chooses among the source's UNets, and `unet` replaces them. Remove one.")
@@ -46,7 +53,8 @@ def _open(recipe: Recipe, lineage: Lineage) -> Checkpoint:
     if recipe.source.ema:
         raise SourceError(f"{place} is a folder, which has no separate EMA weights. Remove `ema: true`.")
     if model_files.is_pipeline(place) and model_files.is_export(place):
-        return _from_export(recipe, lineage, place)
+        assert read_back is not None
+        return _from_export(recipe, lineage, place, read_back)
     if recipe.source.config:
         raise SourceError(f"{place} is a folder with configs of its own. `config` is for single files.")
     if model_files.is_pipeline(place):
@@ -91,16 +99,31 @@ def _of_folder(recipe: Recipe, folder: Place, blueprint: Blueprint) -> Draft:
     return Draft(folder, blueprint, {}, said, recipe.source.family or next(official, None))
 
 
-def _from_export(recipe: Recipe, lineage: Lineage, folder: Place) -> Checkpoint:
-    if given := [name for name in (*_NEED_WEIGHTS, "samples") if getattr(recipe, name)]:
-        raise SourceError(
-            f"{folder} is an ONNX pipeline, and `{given[0]}` needs the checkpoint that it was made from."
-        )
+def _from_export(recipe: Recipe, lineage: Lineage, folder: Place, read_back: ReadBack) -> Checkpoint:
+    """A checkpoint like any other if the weights can be read back, and else one to repack."""
     source = recipe.source
     config_folder = locate_config(source.config, lineage.config) if source.config else None
     draft = _of_folder(recipe, folder, onnx_pipeline.read_blueprint(folder, source.family, config_folder))
-    draft.networks, graphs = onnx_pipeline.read_graphs(recipe, folder, draft.blueprint.configs)
-    return onnx_pipeline.OnnxCheckpoint(**checkpoint_fields(recipe, draft), graphs=graphs)
+    draft.checked_family()  # Before any weights are downloaded.
+    graphs = onnx_pipeline.find_graphs(recipe, folder, draft.blueprint)
+    draft.networks = onnx_pipeline.weightless_networks(draft.blueprint, graphs)
+    try:
+        recognised = read_back(draft, graphs)
+    except onnx_pipeline.UnrecognisedExport as error:
+        obstacle = str(error)
+    else:
+        return replace(with_changes(recipe, lineage, recognised), is_export=True)
+    if given := [name for name in (*_NEED_WEIGHTS, "samples") if getattr(recipe, name)]:
+        raise SourceError(
+            f"{folder} is an ONNX pipeline, and `{given[0]}` needs its weights. "
+            f"{onnx_pipeline.advice_on(obstacle)}"
+        )
+    draft.blueprint.notes.append(
+        f"Its source is an ONNX export, whose graphs are repacked and gain no fusions, because {obstacle}."
+    )
+    return onnx_pipeline.OnnxCheckpoint(
+        **checkpoint_fields(recipe, draft), is_export=True, graphs=graphs, obstacle=obstacle
+    )
 
 
 def _from_pipeline(recipe: Recipe, lineage: Lineage, folder: Place) -> Checkpoint:

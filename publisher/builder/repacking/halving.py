@@ -6,8 +6,9 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from publisher.builder.repacking.foreign_graph import ForeignGraph, placeholder
+from publisher.checkpoint import Tensors
 from publisher.graph.emitter import FP16, FP32, UNROUNDED, Emitter, scope_of
+from publisher.sources.formats.onnx_export.foreign_graph import placeholder
 
 _PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
 _MOVING = {
@@ -50,7 +51,7 @@ def _is_weight(value: ir.Value, node: ir.Node) -> bool:
 
 
 def _fits(value: ir.Value) -> bool:
-    """Of a constant such as an epsilon or a mask. The writer answers for the weights."""
+    """Whether fp16 can hold a constant such as an epsilon or a mask. The writer answers for the weights."""
     if value.const_value is None or isinstance(value.const_value, ir.ExternalTensor):
         return True
     peak = float(np.abs(value.const_value.numpy()).max(initial=0))
@@ -70,7 +71,7 @@ def _attention_scores(graph: ir.Graph) -> set[ir.Node]:
 
 
 def _nodes_to_halve(graph: ir.Graph, is_kept: Callable[[str], bool], wide_scores: bool) -> set[ir.Node]:
-    """Those on the activations' path. Arithmetic on timesteps, shapes and constants is not on it."""
+    """The nodes on the activations' path. Arithmetic on timesteps, shapes and constants is not on it."""
     activations = {value for value in graph.inputs if value.name not in _SINUSOID_INPUTS}
     scores = _attention_scores(graph) if wide_scores else set()
     halved: set[ir.Node] = set()
@@ -92,33 +93,31 @@ def _nodes_to_halve(graph: ir.Graph, is_kept: Callable[[str], bool], wide_scores
     return halved
 
 
-def _narrowed_constant(adopted: ForeignGraph, value: ir.Value) -> ir.Value:
+def _narrowed_constant(graph: ir.Graph, tensors: Tensors, value: ir.Value) -> ir.Value:
     tensor, name, meta = value.const_value, f"{value.name}.fp16", {}
     assert tensor is not None
     assert value.name
-    if stored := adopted.tensors.get(value.name):
-        adopted.tensors[name] = stored
+    if stored := tensors.get(value.name):
+        tensors[name] = stored
         tensor = placeholder(name, FP16, stored.shape)
     else:
         meta[UNROUNDED] = tensor.tobytes()
         tensor = ir.tensor(tensor.numpy().astype(np.float16), name=name)
     narrowed = ir.val(name, FP16, tensor.shape.numpy(), const_value=tensor)
     narrowed.meta.update(meta)
-    adopted.model.graph.register_initializer(narrowed)
+    graph.register_initializer(narrowed)
     return narrowed
 
 
-def halve(adopted: ForeignGraph, is_kept: Callable[[str], bool], *, wide_scores: bool) -> None:
-    """`is_kept` says which modules stay in fp32. Inputs keep their type; outputs may become fp16."""
-    graph = adopted.model.graph
-    halved, emit = _nodes_to_halve(graph, is_kept, wide_scores), Emitter(graph)
+def _halve(graph: ir.Graph, tensors: Tensors, halved: set[ir.Node]) -> None:
+    emit = Emitter(graph)
     narrowed: dict[ir.Value, ir.Value] = {}
     for node in [node for node in graph if node in halved]:
         for at, value in _operands(node):
             if value not in narrowed:
                 with emit.before(node):
                     narrowed[value] = (
-                        _narrowed_constant(adopted, value)
+                        _narrowed_constant(graph, tensors, value)
                         if value.is_initializer()
                         else emit.cast(value, FP16)
                     )
@@ -135,3 +134,19 @@ def halve(adopted: ForeignGraph, is_kept: Callable[[str], bool], *, wide_scores:
                     widened = emit.cast(output, FP32)
                 for user, at in wide_uses:
                     user.replace_input_with(at, widened)
+
+
+class HalvingPass(ir.passes.InPlacePass):
+    """Converts the graph to fp16. Inputs keep their type; outputs may become fp16.
+
+    `tensors` gains the fp16 initializers' names. `is_kept` says which modules stay in fp32, and
+    `wide_scores` whether attention scores do.
+    """
+
+    def __init__(self, tensors: Tensors, is_kept: Callable[[str], bool], *, wide_scores: bool) -> None:
+        self._tensors, self._is_kept, self._wide_scores = tensors, is_kept, wide_scores
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        halved = _nodes_to_halve(model.graph, self._is_kept, self._wide_scores)
+        _halve(model.graph, self._tensors, halved)
+        return ir.passes.PassResult(model, bool(halved))

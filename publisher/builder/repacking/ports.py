@@ -2,42 +2,35 @@
 
 import onnx_ir as ir
 
+from publisher.builder.exports.original_graph import distribution_of
 from publisher.errors import SourceError
-from publisher.graph.emitter import FP32, Emitter, dtype_of
+from publisher.families.slots import Role
+from publisher.graph.emitter import Emitter, dtype_of
+from publisher.sources.formats.onnx_export.foreign_graph import FLOATS
+from publisher.template import GraphSpec
 
-_INPUTS: dict[str, tuple[str, ...]] = {
+_INPUTS: dict[Role, tuple[str, ...]] = {
     "text_encoder": ("input_ids",),
-    "text_encoder_2": ("input_ids",),
-    "unet": ("sample", "timestep", "encoder_hidden_states"),
-    "vae_encoder": ("sample",),
-    "vae_decoder": ("latent_sample",),
+    "denoiser": ("sample", "timestep", "encoder_hidden_states"),
+    "encoder": ("sample",),
+    "decoder": ("latent_sample",),
     "safety_checker": ("clip_input", "images"),
 }
 _CONDITIONS = ("text_embeds", "time_ids", "timestep_cond")
-_FLOATS = (FP32, ir.DataType.FLOAT16)
 
 
-def inputs_of(graph: ir.Graph, component: str, label: str) -> dict[str, ir.Value]:
-    inputs = {value.name or "": value for value in graph.inputs}
-    names = [name for name in inputs if component != "unet" or name not in _CONDITIONS]
-    if sorted(names) != sorted(_INPUTS[component]):
+def checked_inputs(graph: ir.Graph, spec: GraphSpec, label: str) -> dict[str, ir.Value]:
+    """The graph's inputs by name, if they are those of its role."""
+    inputs, usual = {value.name or "": value for value in graph.inputs}, _INPUTS[spec.role]
+    names = [name for name in inputs if spec.role != "denoiser" or name not in _CONDITIONS]
+    if sorted(names) != sorted(usual):
         raise SourceError(
-            f"{label} takes {', '.join(inputs)}, where a {component} takes {', '.join(_INPUTS[component])}. "
+            f"{label} takes {', '.join(inputs)}, where a {spec.component} takes {', '.join(usual)}. "
             "Build from the checkpoint that it was made from."
         )
     if untyped := [name for name, value in inputs.items() if value.shape is None or value.dtype is None]:
         raise SourceError(f"{label} declares no shape or no type for its input {untyped[0]}.")
     return inputs
-
-
-def last_result(graph: ir.Graph, *operators: str) -> ir.Value | None:
-    return next((node.outputs[0] for node in reversed(graph) if node.op_type in operators), None)
-
-
-def distribution_of(encoder: ir.Graph) -> ir.Value | None:
-    """A VAE encoder's mean and log-variance. Older exports keep them inside, after the last convolution."""
-    named = (value for value in encoder.outputs if value.name == "latent_parameters")
-    return next(named, None) or last_result(encoder, "Conv")
 
 
 def output_mean(encoder: ir.Graph, channels: int, label: str) -> None:
@@ -63,7 +56,7 @@ def output_mean(encoder: ir.Graph, channels: int, label: str) -> None:
 
 
 def lift_timestep(graph: ir.Graph, timestep: ir.Value) -> None:
-    """From a scalar to rank 1, and to one for each image where the graph only unsqueezes it."""
+    """Give a scalar timestep rank 1: one for each image, where the graph only unsqueezes it."""
     users = list(timestep.consumers())
     if all(user.op_type == "Unsqueeze" and user.graph is graph for user in users):
         timestep.shape = ir.Shape(["steps"])
@@ -80,6 +73,7 @@ def lift_timestep(graph: ir.Graph, timestep: ir.Value) -> None:
 
 
 def retype_input(graph: ir.Graph, value: ir.Value, dtype: ir.DataType) -> None:
+    """Give an input another type, and cast it back inside the graph."""
     former, uses, emit = dtype_of(value), list(value.uses()), Emitter(graph)
     value.dtype = dtype
     with emit.before(graph[0]):
@@ -96,14 +90,14 @@ def retype_input(graph: ir.Graph, value: ir.Value, dtype: ir.DataType) -> None:
 
 
 def set_float_ports(graph: ir.Graph, dtype: ir.DataType) -> None:
-    """The timestep keeps its type, since fp16 would round it."""
+    """Give the float inputs and outputs this type, except the timestep, which fp16 would round."""
     for value in graph.inputs:
-        if value.dtype in _FLOATS and value.dtype != dtype and value.name != "timestep":
+        if value.dtype in FLOATS and value.dtype != dtype and value.name != "timestep":
             retype_input(graph, value, dtype)
     emit = Emitter(graph)
     emit.scope = "outputs"
     for at, value in enumerate(list(graph.outputs)):
-        if value.dtype in _FLOATS and value.dtype != dtype:
+        if value.dtype in FLOATS and value.dtype != dtype:
             name, outside = value.name, emit.cast(value, dtype)
             value.name, outside.name = f"{name}.inside", name
             graph.outputs[at] = outside

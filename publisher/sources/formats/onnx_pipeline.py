@@ -1,5 +1,6 @@
 """A pipeline that has been exported to ONNX already: its graphs, their data and its configs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -7,24 +8,23 @@ from publisher.artifact.external_data import external_locations
 from publisher.cache import key_of
 from publisher.checkpoint import Checkpoint, Network
 from publisher.errors import SourceError
-from publisher.families.components import NETWORK_OF
+from publisher.families.components import NETWORK_OF, with_role
 from publisher.families.family import TASK_BY_CHANNELS
 from publisher.families.known import recognise
-from publisher.families.slots import SLOTS
+from publisher.families.slots import SAFETY_CHECKER, SLOTS, TEXT_ENCODER
 from publisher.recipe.spec import Recipe
-from publisher.schedulers import Config
 from publisher.sources.formats.blueprint import Blueprint
 from publisher.sources.formats.blueprint_reading import fit_tokenizers, read_small_files
 from publisher.sources.formats.config_files import read_network_config
 from publisher.sources.formats.pipeline_index import ABSENT, class_in, index_entry
 from publisher.sources.locations import model_files
-from publisher.sources.locations.pinning import family_place
+from publisher.sources.locations.pinning import family_place, source_networks
 from publisher.sources.locations.places import Place
 
 
 @dataclass(frozen=True)
 class ExportedGraph:
-    """`data` has the file for each location of external data that the graph names.
+    """The files of one graph. `data` has the file for each location of external data that it names.
 
     `last_layer_unread` is true of SDXL's first text encoder.
     """
@@ -33,23 +33,44 @@ class ExportedGraph:
     model: Path
     data: dict[str, Path]
     last_layer_unread: bool
+    fingerprint: str
+
+
+class UnrecognisedExport(SourceError):
+    """An export's weights cannot be read back as a checkpoint's.
+
+    The message is a clause that says why. It goes on the card, so it holds no path.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
 class OnnxCheckpoint(Checkpoint):
-    """Its networks have configs and fingerprints; their tensors are in `graphs`."""
+    """An export that is repacked. Its networks have no tensors; `obstacle` says why they cannot be read."""
 
     graphs: dict[str, ExportedGraph]
+    obstacle: str
+
+    @property
+    def advice(self) -> str:
+        """The end of a message that refuses what only a checkpoint can do."""
+        return advice_on(self.obstacle)
+
+
+def advice_on(obstacle: str) -> str:
+    return (
+        f"The export's weights cannot be read back, because {obstacle}. "
+        "Build from the checkpoint that it was made from."
+    )
 
 
 def read_blueprint(folder: Place, family: str | None, config_folder: Place | None) -> Blueprint:
-    """diffusers' own exports have no component configs, so those are borrowed, as for a single file."""
+    """Read the small files. diffusers' own exports have no component configs, so those are borrowed."""
     blueprint = read_small_files(folder)
-    index = blueprint.index
+    index, lender = blueprint.index, config_folder
     for component, network in NETWORK_OF.items():
         if not model_files.graph_file(folder / component):
             # optimum lists the safety checker and exports none, and the card should say that it is gone.
-            if network != "safety_checker" and network in index and network not in blueprint.configs:
+            if network != SAFETY_CHECKER.name and network in index and network not in blueprint.configs:
                 index[network] = ABSENT
             continue
         class_name = SLOTS[network].classes[0]
@@ -57,22 +78,25 @@ def read_blueprint(folder: Place, family: str | None, config_folder: Place | Non
         own = folder / component / model_files.CONFIG
         if own.is_file():
             config = read_network_config(own, class_name)
-        elif network == "safety_checker":
+        elif network == SAFETY_CHECKER.name and not (
+            lender and (lender / network / model_files.CONFIG).is_file()
+        ):
+            # It can be repacked without one.
             config = {"model_type": "clip"}
         else:
-            described = config_folder or family_place(family or _likely_family(blueprint))
-            config = read_network_config(described / network / model_files.CONFIG, class_name)
+            lender = lender or family_place(family or _likely_family(blueprint))
+            config = read_network_config(lender / network / model_files.CONFIG, class_name)
         blueprint.configs[network] = config
     for half in NETWORK_OF.keys() - SLOTS.keys():
         index.pop(half, None)
-    if "unet" not in blueprint.configs:
+    if not with_role(blueprint.configs, "denoiser"):
         raise SourceError(f"{folder} is an ONNX pipeline that lacks unet/model.onnx.")
     fit_tokenizers(blueprint, folder)
     return blueprint
 
 
 def _likely_family(blueprint: Blueprint) -> str:
-    """From the small files. The build holds the UNet's graph against the config that this leads to."""
+    """Guess the family from the small files. The build holds each graph against the config that it gets."""
     if class_in(blueprint.index, "tokenizer_2"):
         return "sdxl-base" if class_in(blueprint.index, "tokenizer") else "sdxl-refiner"
     padding = blueprint.tokenizers["tokenizer"].special.get("pad_token") if blueprint.tokenizers else None
@@ -83,34 +107,44 @@ def _likely_family(blueprint: Blueprint) -> str:
     return recognise({"in_channels": channels}).name
 
 
-def read_graphs(
-    recipe: Recipe, folder: Place, network_configs: dict[str, Config]
-) -> tuple[dict[str, Network], dict[str, ExportedGraph]]:
-    graphs: dict[str, ExportedGraph] = {}
-    fingerprints: dict[str, list[str]] = {}
-    for component in recipe.components or NETWORK_OF:
+def find_graphs(recipe: Recipe, folder: Place, blueprint: Blueprint) -> dict[str, ExportedGraph]:
+    """Fetch the graphs that the recipe builds and does not replace, and give them by component."""
+    graphs = {}
+    for component, network in NETWORK_OF.items():
+        if network not in source_networks(recipe) or component not in (recipe.components or NETWORK_OF):
+            continue
         model = model_files.graph_file(folder / component)
         if model is None and recipe.components:
             raise SourceError(f"{folder} has no {component}. Remove it from `components`.")
-        if model and NETWORK_OF[component] in model_files.networks_wanted(recipe):
+        if model:
             data = _data_files(model)
             graphs[component] = ExportedGraph(
                 str(model),
                 model.fetch(),
                 {location: file.fetch() for location, file in data.items()},
-                last_layer_unread=component == "text_encoder" and "text_encoder_2" in network_configs,
+                last_layer_unread=network == TEXT_ENCODER.name and blueprint.pipelines.reads_hidden_states,
+                fingerprint=key_of([file.fingerprint() for file in (model, *data.values())]),
             )
-            files = (model, *data.values())
-            fingerprints.setdefault(NETWORK_OF[component], []).extend(file.fingerprint() for file in files)
-    networks = {
-        name: Network(SLOTS[name].classes[0], network_configs[name], {}, key_of(hashes))
-        for name, hashes in fingerprints.items()
-    }
-    return networks, graphs
+    return graphs
+
+
+def weightless_networks(blueprint: Blueprint, graphs: Mapping[str, ExportedGraph]) -> dict[str, Network]:
+    """The networks that the graphs were made from, without their tensors."""
+    networks = {}
+    for name in dict.fromkeys(NETWORK_OF[component] for component in graphs):
+        own = {role: each for role, each in SLOTS[name].components.items() if each in NETWORK_OF}
+        networks[name] = Network(
+            blueprint.class_of(name),
+            blueprint.configs[name],
+            {},
+            key_of({each: graphs[each].fingerprint for each in own.values() if each in graphs}),
+            lacks=tuple(role for role, each in own.items() if each not in graphs),
+        )
+    return networks
 
 
 def _data_files(model: Place) -> dict[str, Place]:
-    """Only ever files of the graph's own folder, wherever its locations point."""
+    """Find the graph's data files: only ever in its own folder, wherever its locations point."""
     try:
         locations = sorted(external_locations(model.fetch()))
     except ValueError:

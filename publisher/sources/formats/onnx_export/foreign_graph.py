@@ -1,4 +1,4 @@
-"""Someone else's ONNX graph, read without its weights and cleared of what its exporter left in it."""
+"""Someone else's ONNX graph, read without its weights, which are read one at a time when needed."""
 
 import math
 import mmap
@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
-from onnx.shape_inference import InferenceError, infer_shapes
+from onnx.shape_inference import InferenceError
 from onnx_ir.passes import common as passes
 
 from publisher.arrays import Array
@@ -30,6 +30,7 @@ LARGEST_EMBEDDED = 1024
 # Up to this size a tensor may be an attention mask, whose infinities are no damage.
 _LARGEST_MASK = 2**16
 
+FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _LAYERS = ("Conv", "NhwcConv", "MatMul", "Gemm", "Attention", "Gather")
 
 _MALFORMED = (ValueError, TypeError, LookupError, AssertionError, RuntimeError, DecodeError, InferenceError)
@@ -37,20 +38,21 @@ _MALFORMED = (ValueError, TypeError, LookupError, AssertionError, RuntimeError, 
 
 @dataclass(frozen=True)
 class ForeignGraph:
-    """Initializers named in `tensors` are placeholders; the rest hold their values."""
+    """A graph and its large tensors. Those initializers are placeholders; the rest hold their values."""
 
     model: ir.Model
     tensors: dict[str, StoredTensor]
 
 
 def placeholder(name: str, dtype: ir.DataType, shape: tuple[int, ...]) -> ir.ExternalTensor:
+    """Stands in a graph for a tensor that is not in memory."""
     length = math.prod(shape) * int(dtype.itemsize)
     return ir.ExternalTensor(WEIGHTS_FILE, 0, length, dtype, shape=ir.Shape(shape), name=name)
 
 
 @contextmanager
 def reporting_invalid(label: str) -> Iterator[None]:
-    """The ONNX libraries meet a malformed graph with whatever error comes first."""
+    """Report a malformed graph, which the ONNX libraries meet with whatever error comes first."""
     try:
         yield
     except _MALFORMED as error:
@@ -64,7 +66,12 @@ def _read(path: Path, offset: int, size: int) -> Array:
 def _read_embedded(graph: ExportedGraph, start: int, end: int) -> Array:
     with reporting_invalid(graph.label):
         proto = onnx.TensorProto.FromString(_read(graph.model, start, end - start).tobytes())
-        return onnx.numpy_helper.to_array(proto)
+        return onnx.numpy_helper.to_array(proto).copy()
+
+
+def copy_of(tensor: ir.TensorProtocol) -> Array:
+    """The values of a tensor that is in memory, as a new array."""
+    return np.array(tensor.numpy())
 
 
 def _external_reader(graph: ExportedGraph, tensor: ir.ExternalTensor) -> Callable[[], Array]:
@@ -76,6 +83,16 @@ def _external_reader(graph: ExportedGraph, tensor: ir.ExternalTensor) -> Callabl
             f"and its file has {path.stat().st_size:,}. Download or copy it again."
         )
     return lambda: _read(path, offset, size).view(dtype).reshape(shape)
+
+
+def _mapper(graph: ExportedGraph, tensor: ir.TensorProtocol) -> Callable[[], Array] | None:
+    """What maps the tensor into memory, if it lies aligned in a data file."""
+    if not isinstance(tensor, ir.ExternalTensor) or tensor.dtype not in FLOATS:
+        return None
+    path, offset, dtype = graph.data[str(tensor.location)], tensor.offset or 0, tensor.dtype.numpy()
+    if offset % dtype.itemsize:
+        return None
+    return partial(np.memmap, path, dtype, "c", offset, tuple(tensor.shape.numpy()))
 
 
 def _embedded_readers(graph: ExportedGraph, proto: onnx.ModelProto) -> dict[str, Callable[[], Array]]:
@@ -104,7 +121,7 @@ def _unread_weights(graph: ExportedGraph, model: ir.Model) -> set[str]:
 
 
 def _read_weight(graph: ExportedGraph, name: str, read: Callable[[], Array], *, may_be_zero: bool) -> Array:
-    """The checks hold an export against itself, so they would pass one that has lost its weights."""
+    """Read a weight and refuse a damaged one, since the checks hold an export only against itself."""
     array = read()
     if has_hole(name, array, may_be_zero=may_be_zero):
         raise SourceError(
@@ -129,8 +146,10 @@ def _detach_weights(
     for name, value in model.graph.initializers.items():
         tensor = value.const_value
         assert tensor is not None
-        is_external = isinstance(tensor, ir.ExternalTensor)
-        read = _external_reader(graph, tensor) if is_external else embedded.get(name, tensor.numpy)  # type: ignore[arg-type]
+        if isinstance(tensor, ir.ExternalTensor):
+            read = _external_reader(graph, tensor)
+        else:
+            read = embedded.get(name) or partial(copy_of, tensor)
         if tensor.nbytes <= LARGEST_EMBEDDED or (tensor.nbytes <= _LARGEST_MASK and np.isinf(read()).any()):
             value.const_value = ir.tensor(read(), name=name)
         else:
@@ -140,55 +159,22 @@ def _detach_weights(
             checked = (
                 partial(_read_weight, graph, name, read, may_be_zero=name in unread) if is_weight else read
             )
-            tensors[name] = StoredTensor(tuple(tensor.shape.numpy()), checked)
+            tensors[name] = StoredTensor(tuple(tensor.shape.numpy()), checked, _mapper(graph, tensor))
             value.const_value = placeholder(name, tensor.dtype, tensors[name].shape)
     return ForeignGraph(model, tensors)
 
 
-def _values(graph: ir.Graph) -> Iterator[ir.Value]:
-    yield from (*graph.inputs, *graph.initializers.values())
-    for node in graph.all_nodes():
-        yield from node.outputs
-
-
-def _clear_notes(model: ir.Model) -> None:
-    """Exporters record stack traces, which hold local paths."""
-    passes.ClearMetadataAndDocStringPass()(model)
-    holders: list[ir.Model | ir.Value] = [model, *_values(model.graph)]
-    for holder in holders:
-        holder.doc_string = None
-        holder.metadata_props.clear()
-    model.graph.name = "main"
-
-
-def _name_by_module(graph: ir.Graph) -> None:
-    """`/mid_block/resnets.0/conv1/Conv` becomes `mid_block.resnets.0.conv1/Conv`, as in our own graphs.
-
-    A node from an exporter that names no modules counts as a module of its own.
-    """
-    for number, node in enumerate(graph.all_nodes()):
-        scope = (node.name or "").strip("/").rpartition("/")[0].replace("/", ".")
-        node.name = f"{scope or f'{node.op_type}_{number}'}/{node.op_type}_{number}"
-
-
-def _infer_types(model: ir.Model) -> None:
-    """Types only: inferred shapes would be invented names that a runtime may take as promises."""
-    inferred = infer_shapes(ir.to_proto(model))
-    types = {info.name: info.type.tensor_type.elem_type for info in inferred.graph.value_info}
-    for value in _values(model.graph):
-        if value.type is None and (element := types.get(value.name or "")):
-            value.dtype = ir.DataType(element)
-
-
 def read_foreign_graph(graph: ExportedGraph) -> ForeignGraph:
+    """Read the graph with all its constants as initializers, and none of the large ones in memory."""
     proto = read_outline(graph.model)
     model = ir.serde.deserialize_model(proto)
     passes.RemoveInitializersFromInputsPass()(model)
     if model.functions:
         passes.InlinePass()(model)
     model.graph.sort()
-    adopted = _detach_weights(graph, model, _embedded_readers(graph, proto))
-    _clear_notes(model)
-    _name_by_module(model.graph)
-    _infer_types(model)
-    return adopted
+    return _detach_weights(graph, model, _embedded_readers(graph, proto))
+
+
+def module_of(node: ir.Node) -> str:
+    """The module that torch's exporter names a node after: `a.b.0` for `/a/b.0/Conv`. Empty if none."""
+    return (node.name or "").strip("/").rpartition("/")[0].replace("/", ".")

@@ -1,0 +1,1 @@
+"""Reads the graphs of an existing ONNX export, and finds their weights."""
