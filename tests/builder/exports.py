@@ -1,12 +1,15 @@
-"""A tiny pipeline exported by torch's tracing exporter, laid out as diffusers' old ONNX exports were."""
+"""Makes and edits ONNX exports of the tiny models, laid out as diffusers' old exports were."""
 
 import json
 import shutil
+import subprocess
 import warnings
 
 import diffusers
+import onnx
 import torch
 
+from tests.consumers.test_consumers import PYTHON as CONSUMERS_PYTHON
 from tests.models import write_json
 
 
@@ -19,7 +22,7 @@ class _Calling(torch.nn.Module):
         return self.call(self.module, *inputs)
 
 
-def _export(folder, module, call, inputs, outputs):
+def export_graph(folder, module, call, inputs, outputs, **options):
     """`inputs` has an example for each name. Every axis is declared dynamic but the width of text states."""
     folder.mkdir(parents=True)
     axes = {
@@ -36,9 +39,7 @@ def _export(folder, module, call, inputs, outputs):
         folder / "model.onnx",
         input_names=list(inputs),
         output_names=outputs,
-        dynamic_axes=axes,
-        opset_version=14,
-        dynamo=False,
+        **{"dynamic_axes": axes, "opset_version": 14, "dynamo": False} | options,
     )
 
 
@@ -85,7 +86,7 @@ def export_pipeline(source, folder):
     }
     with warnings.catch_warnings(action="ignore"):
         for name, graph in graphs.items():
-            _export(folder / name, *graph)
+            export_graph(folder / name, *graph)
     for name in ("scheduler", "tokenizer", "feature_extractor"):
         shutil.copytree(source / name, folder / name)
     index = json.loads((source / "model_index.json").read_text())
@@ -93,3 +94,23 @@ def export_pipeline(source, folder):
     index |= {name: ["diffusers", "OnnxRuntimeModel"] for name in graphs}
     write_json(folder / "model_index.json", index | {"_class_name": "OnnxStableDiffusionPipeline"})
     return folder
+
+
+def resave(path, change=lambda model: None, **options):
+    model = onnx.load(path)
+    change(model)
+    onnx.save(model, path, save_as_external_data=bool(options), **options)
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+def zero_second_half(path):
+    data = path.read_bytes()
+    path.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+
+
+def in_optimum(script, *arguments):
+    """Run the script in the consumers' environment."""
+    subprocess.run([CONSUMERS_PYTHON, "-c", f"import sys\n{script}", *arguments], check=True)

@@ -1,9 +1,10 @@
+"""Exports whose weights cannot be read back."""
+
 import contextlib
 import hashlib
 import json
 import random
 import shutil
-import subprocess
 
 import diffusers
 import onnx
@@ -18,17 +19,24 @@ from publisher.builder.repacking import repacking_build
 from publisher.checks.gate import relative_error
 from publisher.errors import BuildError, CheckError, PublisherError, SourceError
 from tests import building
-from tests.builder.exports import export_pipeline
-from tests.consumers.test_consumers import PYTHON as CONSUMERS_PYTHON
+from tests.builder.exports import in_optimum, resave, truncate, zero_second_half
 from tests.drawing import built
+from tests.sources.support import edit_json
 
 HALF = {"precision": "fp16", "target": "generic"}
 DECODER = "vae_decoder/model.onnx"
 
 
+def misdescribe(vae_config):
+    """With other widths than the graphs have, the pipeline can only be repacked."""
+    edit_json(vae_config, block_out_channels=[16, 16, 32, 64])
+
+
 @pytest.fixture(scope="module")
-def exported(tiny, tmp_path_factory):
-    return export_pipeline(tiny("sd15"), tmp_path_factory.mktemp("export") / "sd15")
+def wrong_config(tiny, tmp_path_factory):
+    folder = shutil.copytree(tiny("sd15"), tmp_path_factory.mktemp("config") / "sd15")
+    misdescribe(folder / "vae/config.json")
+    return folder
 
 
 @pytest.fixture
@@ -37,21 +45,17 @@ def copy(exported, tmp_path):
 
 
 @pytest.fixture
-def build(tiny, tmp_path):
+def build(wrong_config, tmp_path):
     def build_from(source, variant=None, check="quick", **fields):
         source = source if isinstance(source, dict) else {"path": str(source)}
-        recipe = {"name": "model", "license": "mit", "source": source | {"config": str(tiny("sd15"))}}
+        recipe = {"name": "model", "license": "mit", "source": source | {"config": str(wrong_config)}}
         file = tmp_path / "recipe.yaml"
         file.write_text(yaml.safe_dump(recipe | {"variants": {"v": variant or {"target": "cpu"}}} | fields))
-        return publisher.build(file, tmp_path / "out", check=check)["v"]
+        folder = publisher.build(file, tmp_path / "out", check=check)["v"]
+        assert read_manifest(folder).repacked
+        return folder
 
     return build_from
-
-
-def resave(path, change=lambda model: None, **options):
-    model = onnx.load(path)
-    change(model)
-    onnx.save(model, path, save_as_external_data=bool(options), **options)
 
 
 def relocate(path, location):
@@ -158,13 +162,13 @@ def test_what_would_overflow_stays_in_fp32(copy, build):
 
 
 def test_a_repacking_fault_fails_the_check(copy, build, monkeypatch, empty_cache):
-    def swapping(graph, adopt=repacking_build.adopt):
-        adopted = adopt(graph)
-        first, second = [name for name, tensor in adopted.tensors.items() if tensor.shape == (32, 32, 3, 3)][
+    def swapping(graph, read=repacking_build.read_foreign_graph):
+        foreign = read(graph)
+        first, second = [name for name, tensor in foreign.tensors.items() if tensor.shape == (32, 32, 3, 3)][
             :2
         ]
-        adopted.tensors[first], adopted.tensors[second] = adopted.tensors[second], adopted.tensors[first]
-        return adopted
+        foreign.tensors[first], foreign.tensors[second] = foreign.tensors[second], foreign.tensors[first]
+        return foreign
 
     monkeypatch.setattr(repacking_build, "read_foreign_graph", swapping)
     with pytest.raises(CheckError, match="differs from the source"):
@@ -228,15 +232,6 @@ def move_data_out(folder):
     relocate(folder / "model.onnx", "../a.pb")
 
 
-def truncate(path):
-    path.write_bytes(path.read_bytes()[:-100])
-
-
-def zero_second_half(path):
-    data = path.read_bytes()
-    path.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
-
-
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -282,27 +277,21 @@ def test_only_a_layer_that_nothing_reads_may_be_zero(tiny, tmp_path, family, las
         ({"size": "512x512"}, {}, "keeps its shapes"),
         ({"precision": "int8"}, {}, "cannot become int8"),
         (HALF | {"keep_fp32": ["vae_decoder.nothing"]}, {}, "no module 'nothing'"),
-        (None, {"clip_skip": 2}, "`clip_skip` needs the checkpoint"),
+        (None, {"clip_skip": 2}, "`clip_skip` needs its weights"),
     ],
 )
 def test_what_needs_the_checkpoint_is_refused(exported, build, variant, fields, message):
-    with pytest.raises((BuildError, SourceError), match=message):
+    with pytest.raises((BuildError, SourceError), match=message) as refusal:
         build(exported, variant, components=["vae_decoder"], **fields)
+    assert "keep_fp32" in str(variant) or "and its config says [64, 4, 3, 3]" in str(refusal.value)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["sd21", "sdxl-base"])
-def test_optimums_export_is_halved_and_still_loads_in_optimum(tiny, build, tmp_path, family):
-    def in_optimum(script, *arguments):
-        subprocess.run([CONSUMERS_PYTHON, "-c", f"import sys\n{script}", *arguments], check=True)
-
-    in_optimum(
-        "from optimum.exporters.onnx import main_export\n"
-        "main_export(*sys.argv[1:], task='text-to-image', do_validation=False)",
-        tiny(family),
-        tmp_path / "optimum",
-    )
-    folder = build(tmp_path / "optimum", HALF)
+def test_optimums_export_is_halved_and_still_loads_in_optimum(exported_by_optimum, build, tmp_path, family):
+    export = shutil.copytree(exported_by_optimum(family), tmp_path / "optimum")
+    misdescribe(export / "vae_decoder/config.json")
+    folder = build(export, HALF)
     unet = read_manifest(folder).components["unet"]
     assert unet.inputs[1].shape == ("steps",)
     assert any("upcast_attention" in sentence for sentence in unet.safeguards) == (family == "sd21")
