@@ -5,14 +5,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from publisher.artifact.bundle import Bundle
 from publisher.artifact.manifest import Port
 from publisher.artifact.summary import STAND_IN
 from publisher.checks import gate
+from publisher.checks.openvino_slices import OpenVinoLayers
 from publisher.checks.replay import Recording, ReplayedGraph
-from publisher.checks.runs import EmulatedGraph, lean_options
+from publisher.checks.runs import EmulatedGraph, unoptimized_graph
 from publisher.checks.source_pipeline import written_out
-from publisher.runtime.graphs import Graph, OnnxGraph
+from publisher.runtime.graphs import Graph
 from publisher.runtime.models import Model
 from publisher.runtime.sessions import CPU_PROVIDER
 from publisher.targets.providers import TARGETS
@@ -22,7 +25,8 @@ from publisher.targets.providers import TARGETS
 class BuiltModel(Model):
     """Its graphs run on their provider if that is here, and otherwise as the checks emulate them.
 
-    `brief` spares the CPU provider the seconds of optimizing that a few small steps would never win back.
+    `brief` is for a few steps. A CPU then runs the graphs in slices, which each step opens again, and its
+    provider is spared the seconds of optimizing. Emulation is always in slices.
     """
 
     graph_files: Mapping[str, Path] = field(default_factory=dict)
@@ -43,8 +47,11 @@ class BuiltModel(Model):
 
     def open_graph(self, name: str, traces: Path | None) -> Graph:
         target = TARGETS[self.manifest.variant.target]
-        if self.brief and not self.is_ir and target.provider == CPU_PROVIDER:
-            return OnnxGraph(self.graph_file(name), target, options=lean_options(optimized=False))
+        if self.brief and self.is_ir:
+            types = {port.name: np.dtype(port.dtype) for port in self.inputs_of(name)}
+            return OpenVinoLayers(self.graph_file(name)).sliced(types)
+        if self.brief and target.provider == CPU_PROVIDER:
+            return unoptimized_graph(self.graph_file(name))
         if self.is_native:
             return super().open_graph(name, traces)
         return EmulatedGraph(self.graph_file(name), measuring=False)

@@ -9,7 +9,6 @@ import onnx_ir as ir
 from publisher.checks.headroom import FP16_MAX
 from publisher.graph.emitter import FP16, FP32, Emitter, scope_of
 
-PEAKS = "peak_activations"
 # These make no new values.
 _MOVING = {"Concat", "Expand", "Gather", "GatherND", "Identity", "Pad", "Reshape", "Resize", "Slice", "Split"}
 _MOVING |= {"Squeeze", "Transpose", "Unsqueeze", "Where"}
@@ -30,13 +29,13 @@ def _widen_inputs(emit: Emitter, node: ir.Node) -> None:
             node.replace_input_with(position, emit.op("Cast", value, to=int(FP32), dtype=FP32))
 
 
-def emulate_fp16(graph: ir.Graph, *, measuring: bool) -> list[str]:
+def emulate_fp16(graph: ir.Graph, *, measuring: bool) -> dict[str, str]:
     """Rewrite a graph of standard operators whose values all have types.
 
-    If `measuring`, gives for each entry of the new output `PEAKS` the module that it measures.
+    If `measuring`, each result's peak becomes an output. Returns their names, with the module of each.
     """
     emit = Emitter(graph)
-    scopes, peaks = [], []
+    modules: dict[str, str] = {}
     for node in list(graph):
         with emit.before(node):
             _widen_inputs(emit, node)
@@ -52,10 +51,10 @@ def emulate_fp16(graph: ir.Graph, *, measuring: bool) -> list[str]:
             with emit.after(node):
                 if measuring and node.op_type not in _BOUNDED:
                     highest, lowest = (emit.op(end, output, keepdims=0) for end in ("ReduceMax", "ReduceMin"))
-                    peaks.append(
-                        emit.op("Unsqueeze", emit.op("Max", highest, emit.op("Neg", lowest)), emit.ints(0))
-                    )
-                    scopes.append(scope_of(node))
+                    peak = emit.op("Max", highest, emit.op("Neg", lowest))
+                    peak.name = f"peak_activation.{len(modules)}"
+                    graph.outputs.append(peak)
+                    modules[peak.name] = scope_of(node)
                 # Clipped, so that one overflow does not turn all that follows into NaN and hide the next.
                 clipped = emit.op(
                     "Clip", output, emit.scalar(-FP16_MAX, output), emit.scalar(FP16_MAX, output)
@@ -65,7 +64,4 @@ def emulate_fp16(graph: ir.Graph, *, measuring: bool) -> list[str]:
                 )
             for user, position in users:
                 user.replace_input_with(position, rounded)
-    if peaks:
-        graph.outputs.append(emit.op("Concat", *peaks, axis=0))
-        graph.outputs[-1].name = PEAKS
-    return scopes
+    return modules

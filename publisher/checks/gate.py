@@ -1,7 +1,8 @@
 """Holds a written component against its reference cases. What fails here is not published."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,12 @@ from publisher.artifact.manifest import CheckResult
 from publisher.checks import headroom
 from publisher.checks.probes import Arrays, Case
 from publisher.checks.runs import EmulatedGraph, converted_graph, native_graph
+from publisher.checks.slices import RunError
 from publisher.checks.unrounded import Unrounded, run_unrounded
 from publisher.errors import CheckError, Fault
 from publisher.inspection.reports import inspect_model
 from publisher.recipe.spec import Precision
-from publisher.runtime.graphs import Graph, import_openvino
+from publisher.runtime.graphs import import_openvino
 from publisher.runtime.sessions import (
     CPU_PROVIDER,
     ProviderError,
@@ -61,35 +63,33 @@ def psnr(actual: NDArray[Any], expected: NDArray[Any]) -> float:
     return 10 * math.log10(4 / max(float(np.mean(difference**2)), 1e-20))
 
 
-def _run(subject: CheckedGraph, graph: Graph, inputs: Arrays, label: str) -> Arrays:
+@contextmanager
+def _naming_failures(subject: CheckedGraph, labels: Sequence[str]) -> Iterator[None]:
+    """Turn a failure to run one of the cases that have these labels into a failed check."""
     try:
-        return graph(inputs)
-    except ProviderError as error:
-        raise CheckError(f"{subject.name} does not run at {label}: {error.__cause__ or error}") from error
-
-
-def _run_all(subject: CheckedGraph, graph: Graph, cases: Sequence[Case]) -> list[Arrays]:
-    return [_run(subject, graph, case.inputs, case.label) for case in cases]
+        yield
+    except RunError as error:
+        raise CheckError(f"{subject.name} does not run at {labels[error.case]}: {error}") from error
 
 
 def _run_emulated(subject: CheckedGraph, cases: Sequence[Case]) -> tuple[list[Arrays], dict[str, Any]]:
     """The results, and the fields of a CheckResult that give the range."""
     graph = EmulatedGraph(subject.model, cases[0].expected)
-    results, runs = [], []
-    for case in cases:
-        results.append(_run(subject, graph, case.inputs, case.label))
-        runs.append((case.inputs, graph.peaks))
+    with _naming_failures(subject, [case.label for case in cases]):
+        measured = graph.measure_all([case.inputs for case in cases])
+    runs = [(case.inputs, peaks) for case, (_, peaks) in zip(cases, measured, strict=True)]
     peak = headroom.require_measured_headroom(subject.name, [peaks for _, peaks in runs])
     ranges: dict[str, Any] = {"peak_activation": None if peak is None else round(peak, 1)}
 
     def measure(inputs: Arrays) -> headroom.Peaks:
-        _run(subject, graph, inputs, "a larger size")
+        with _naming_failures(subject, ["a larger size"]):
+            graph(inputs)
         return graph.peaks
 
     if subject.free_size and peak is not None and math.isfinite(peak):
         projected = headroom.require_projected_headroom(subject.name, runs, subject.free_size, measure)
         ranges |= {"projected_activation": float(f"{projected:.2g}"), "projected_side": headroom.LARGEST_SIDE}
-    return results, ranges
+    return [outputs for outputs, _ in measured], ranges
 
 
 def _unrounded_error(subject: CheckedGraph, source: Unrounded) -> float | None:
@@ -110,9 +110,12 @@ def _unrounded_error(subject: CheckedGraph, source: Unrounded) -> float | None:
 
 def _run_natively(subject: CheckedGraph, cases: Sequence[Case]) -> list[Arrays]:
     if subject.converted:
-        return _run_all(subject, converted_graph(subject.model, subject.converted), cases)
-    graph = native_graph(subject.model, subject.target, cases[0].expected, exact=subject.precision == "fp32")
-    return _run_all(subject, graph, cases)
+        graph = converted_graph(subject.model, subject.converted)
+    else:
+        exact = subject.precision == "fp32"
+        graph = native_graph(subject.model, subject.target, cases[0].expected, exact=exact)
+    with _naming_failures(subject, [case.label for case in cases]):
+        return graph.run_all([case.inputs for case in cases])
 
 
 def _compare(

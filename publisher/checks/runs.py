@@ -1,41 +1,41 @@
 """Opens a written graph for checking: on its own provider, or on the CPU in the provider's place."""
 
 import platform
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx_ir.passes.common import NameFixPass
 
 from publisher.build_key import tool_versions
-from publisher.checks.emulation import PEAKS, emulate_fp16
+from publisher.checks.emulation import emulate_fp16
+from publisher.checks.headroom import Peaks
+from publisher.checks.onnx_slices import input_types, sliced_onnx
+from publisher.checks.openvino_slices import OpenVinoLayers
 from publisher.checks.probes import Arrays
-from publisher.graph.emitter import dtype_of
+from publisher.checks.slices import SlicedGraph
 from publisher.graph.expansions import expand
-from publisher.runtime.graphs import Graph, OnnxGraph, OpenVinoGraph
+from publisher.runtime.graphs import Graph, OnnxGraph
 from publisher.runtime.sessions import CPU_PROVIDER, import_onnxruntime
 from publisher.targets.providers import TARGETS
 from publisher.targets.target import Target
 
 
-def expose(graph: ir.Graph, names: Collection[str]) -> bool:
+def expose(graph: onnx.GraphProto, names: Collection[str]) -> bool:
     """Make an output of each of these values that lies inside the graph, and say whether there was one."""
-    inner = [
-        value
-        for node in graph
-        for value in node.outputs
-        if value.name in names and not value.is_graph_output()
-    ]
-    graph.outputs.extend(inner)
+    wanted = set(names) - {output.name for output in graph.output}
+    inner = [name for node in graph.node for name in node.output if name in wanted] if wanted else []
+    declared = {value.name: value for value in graph.value_info if value.name in inner}
+    graph.output.extend(declared.get(name) or onnx.ValueInfoProto(name=name) for name in inner)
     return bool(inner)
 
 
-def _in_own_types(model: ir.Model, graph: Graph) -> Graph:
-    types = {value.name: dtype_of(value).numpy() for value in model.graph.inputs}
-    return lambda inputs: graph({name: array.astype(types[name]) for name, array in inputs.items()})
+def _load(path: Path) -> onnx.ModelProto:
+    return onnx.load(path, "protobuf", load_external_data=False)
 
 
 def lean_options(*, optimized: bool) -> Any:
@@ -52,19 +52,10 @@ def lean_options(*, optimized: bool) -> Any:
     return options
 
 
-def _session(
-    path: Path, changed: ir.Model | None, target: Target, settings: Mapping[str, str], *, optimized: bool
-) -> Graph:
-    """Of the file itself, or of a changed graph over the same external data."""
-    if changed is not None:
-        NameFixPass()(changed)
-    return OnnxGraph(
-        path,
-        target,
-        provider_options=settings,
-        options=lean_options(optimized=optimized) if target.provider == CPU_PROVIDER else None,
-        changed=None if changed is None else ir.to_proto(changed).SerializeToString(),
-    )
+def cpu_session(path: Path, changed: onnx.ModelProto | None, *, optimized: bool) -> Graph:
+    """Open the file itself on the CPU provider, or a changed graph over the same external data."""
+    serialized = None if changed is None else changed.SerializeToString()
+    return OnnxGraph(path, TARGETS["cpu"], options=lean_options(optimized=optimized), changed=serialized)
 
 
 def runtime_identity(target: Target, native: bool) -> list[object]:
@@ -87,32 +78,66 @@ def runtime_identity(target: Target, native: bool) -> list[object]:
     return identity
 
 
-def native_graph(path: Path, target: Target, exposed: Collection[str] = (), *, exact: bool = False) -> Graph:
-    model = ir.load(path)
-    changed = expose(model.graph, exposed)
-    settings = target.exact_options if exact else {}
-    return _in_own_types(model, _session(path, model if changed else None, target, settings, optimized=True))
+def native_graph(
+    path: Path, target: Target, exposed: Collection[str] = (), *, exact: bool = False
+) -> SlicedGraph:
+    """The graph on its target's provider, with that provider's optimizer. Only the CPU's runs in slices."""
+    model, on_cpu = _load(path), target.provider == CPU_PROVIDER
+    is_changed = expose(model.graph, exposed)
+
+    def open_model(part: onnx.ModelProto) -> Graph:
+        return OnnxGraph(
+            path,
+            target,
+            provider_options=target.exact_options if exact else {},
+            options=lean_options(optimized=True) if on_cpu else None,
+            changed=None if part is model and not is_changed else part.SerializeToString(),
+        )
+
+    graph = sliced_onnx(model, open_model, whole=not on_cpu)
+    if len(graph.slices) > 1:
+        # The file must also load as one. Without the optimizer, that maps the weights and reads none.
+        cpu_session(path, None, optimized=False)
+    return graph
 
 
-def converted_graph(path: Path, converted: Path) -> Graph:
+def unoptimized_graph(path: Path) -> SlicedGraph:
+    """The graph on the CPU provider, for runs too few to win back the seconds of optimizing."""
+    model = _load(path)
+    return sliced_onnx(
+        model, lambda part: cpu_session(path, None if part is model else part, optimized=False)
+    )
+
+
+def converted_graph(path: Path, converted: Path) -> SlicedGraph:
     """The OpenVINO IR that was made from the ONNX graph at `path`."""
-    return _in_own_types(ir.load(path), OpenVinoGraph(converted, device="CPU"))
+    return OpenVinoLayers(converted).sliced(input_types(_load(path).graph))
 
 
 class EmulatedGraph:
-    """Fused operators expanded and fp16 emulated. `peaks` has each module's peak in the last run."""
+    """Fused operators expanded and fp16 emulated. `peaks` has each module's peak in the last call."""
 
     def __init__(self, path: Path, exposed: Collection[str] = (), *, measuring: bool = True) -> None:
-        model = ir.load(path)
-        expose(model.graph, exposed)
+        proto = _load(path)
+        expose(proto.graph, exposed)
+        model = ir.from_proto(proto)
         expand(model.graph, keep=["LayerNormalization"])
         self._modules = emulate_fp16(model.graph, measuring=measuring)
+        NameFixPass()(model)
         # The optimizer would undo the rounding, and copy every weight.
-        self._graph = _in_own_types(model, _session(path, model, TARGETS["cpu"], {}, optimized=False))
-        self.peaks: dict[str, float] = {}
+        self._graph = sliced_onnx(ir.to_proto(model), lambda part: cpu_session(path, part, optimized=False))
+        self.peaks: Peaks = {}
 
     def __call__(self, inputs: Mapping[str, NDArray[Any]]) -> Arrays:
-        outputs, self.peaks = self._graph(inputs), {}
-        for module, peak in zip(self._modules, outputs.pop(PEAKS, ()), strict=True):
-            self.peaks[module] = max(self.peaks.get(module, 0), float(peak))
+        ((outputs, self.peaks),) = self.measure_all([inputs])
         return outputs
+
+    def measure_all(self, cases: Sequence[Mapping[str, NDArray[Any]]]) -> list[tuple[Arrays, Peaks]]:
+        """The outputs and each module's peak, for each set of inputs."""
+        return [(outputs, self._take_peaks(outputs)) for outputs in self._graph.run_all(cases)]
+
+    def _take_peaks(self, outputs: Arrays) -> Peaks:
+        peaks: dict[str, float] = {}
+        for name, module in self._modules.items():
+            peaks[module] = max(peaks.get(module, 0), float(outputs.pop(name)))
+        return peaks

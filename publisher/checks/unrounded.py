@@ -4,7 +4,6 @@ A graph is sound if two things hold. Each stored weight is the rounding of the e
 gives. And with those exact weights, in fp32, the graph does what the source does.
 """
 
-import math
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,13 +17,14 @@ from numpy.typing import NDArray
 from onnx_ir.passes.common import NameFixPass
 
 from publisher.checkpoint import StoredTensor
+from publisher.checks.onnx_slices import input_like, sliced_onnx
+from publisher.checks.openvino_slices import OpenVinoLayers
 from publisher.checks.probes import Arrays, Case
-from publisher.checks.runs import expose
-from publisher.checks.slices import run_in_slices
+from publisher.checks.runs import cpu_session, expose
 from publisher.errors import CheckError
 from publisher.graph.emitter import FP16, FP32, Emitter, dtype_of, replace
 from publisher.graph.expansions import expand
-from publisher.runtime.graphs import import_openvino
+from publisher.runtime.graphs import Graph
 from publisher.template import Template
 from publisher.weights.evaluation import cast, evaluate
 from publisher.weights.reading import read_once
@@ -77,18 +77,13 @@ def _stored_in_onnx(model: ir.Model, folder: Path) -> Callable[[str], list[Array
 
 
 def _stored_in_openvino(converted: Path) -> Callable[[str], list[Array]]:
-    """OpenVINO keeps each weight's name, as that of a constant or of the node that widens it."""
-    model, constants = import_openvino().Core().read_model(converted), dict[str, list[Any]]()
-    for node in model.get_ops():
-        source = node.input_value(0).get_node() if node.get_type_name() == "Convert" else node
-        if source.get_type_name() == "Constant":
-            for name in {node.get_friendly_name(), *node.output(0).get_names()}:
-                constants.setdefault(name, []).append(source)
+    layers = OpenVinoLayers(converted)
+    constants = layers.constants()
 
     def read(name: str) -> list[Array]:
         if name not in constants:
             raise CheckError(f"its OpenVINO IR lacks the weight {name}.")
-        return [constant.data for constant in constants[name]]
+        return [layers.stored(constant) for constant in constants[name]]
 
     return read
 
@@ -149,7 +144,7 @@ def run_unrounded(path: Path, converted: Path | None, source: Unrounded) -> Arra
         model = ir.from_proto(onnx.load_from_string(source.any_size.model))
         _widen(model.graph, source.any_size, source.quantized)
     graph, weights = model.graph, source.template.weights
-    types = {value.name: dtype_of(value).numpy() for value in (*graph.inputs, *graph.initializers.values())}
+    types = {value.name: dtype_of(value).numpy() for value in graph.initializers.values()}
 
     def read_weights(names: Collection[str]) -> Arrays:
         exact = {name: weights[name].unrounded() for name in names}
@@ -168,11 +163,23 @@ def run_unrounded(path: Path, converted: Path | None, source: Unrounded) -> Arra
         for name in weights:
             read_weights([name])
         return None
-    expose(graph, source.case.expected)
+
+    def open_model(part: onnx.ModelProto) -> Graph:
+        """With the exact weights as inputs, in place of the stored ones."""
+        tensors = list(part.graph.initializer)
+        exact = read_weights([tensor.name for tensor in tensors if tensor.name in weights])
+        part.graph.ClearField("initializer")
+        part.graph.initializer.extend(tensor for tensor in tensors if tensor.name not in exact)
+        part.graph.input.extend(input_like(name, array) for name, array in exact.items())
+        session = cpu_session(path, part, optimized=False)
+        return lambda inputs: session({**inputs, **exact})
+
     if source.quantized:
         _dequantize(graph)
     expand(graph, keep=["LayerNormalization"])
     NameFixPass()(model)
-    inputs = {name: array.astype(types[name]) for name, array in source.case.inputs.items()}
-    sizes = {name: 4 * math.prod(weight.shape) for name, weight in weights.items()}
-    return run_in_slices(ir.to_proto(model), inputs, sizes, read_weights)
+    proto = ir.to_proto(model)
+    # What follows an int8 operator is still declared as int8.
+    proto.graph.ClearField("value_info")
+    expose(proto.graph, source.case.expected)
+    return sliced_onnx(proto, open_model)(source.case.inputs)
