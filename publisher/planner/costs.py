@@ -21,9 +21,16 @@ _BYTES_PER_PARAMETER = {"fp32": 4, "fp16": 2, "int8": 1.2}
 _TOKENIZER_FILES = ("merges.txt", "special_tokens_map.json", "tokenizer_config.json", "vocab.json")
 # Peak memory in bytes, from the builds in docs/benchmarks.md.
 _UNCHECKED_MEMORY = 1.1e9
-_CHECKS_MEMORY = 1.4e9
-_CHECKS_BYTES_PER_PARAMETER = {"fp32": 4, "fp16": 2.5, "int8": 2.5}
-# More where the whole graph runs at its native size, or where the CPU runs fp16 by widening it to fp32.
+# Graphs run in slices. What still grows with a network is the freed memory that torch's run of it leaves.
+_CHECKS_MEMORY = 1e9
+_CHECKS_BYTES_PER_PARAMETER = 0.9
+# More where a slice's weights are converted for the CPU, and for the activations of a large picture.
+_CONVERSION_MEMORY = 1.1e9
+_PICTURE_MEMORY = 1.1e9
+_BYTES_PER_PIXEL = 4400
+# A network with more parameters is taken to draw 1024x1024, as SDXL does, and any other 512x512.
+_LARGE_NETWORK = 1.5e9
+# A CPU draws samples, and a variant of a fixed size, with whole graphs.
 _WHOLE_MEMORY = 3e9
 _WHOLE_BYTES_PER_PARAMETER = {"onnx": 4.7, "openvino": 6.4}
 
@@ -63,17 +70,20 @@ def weights_key(tag: str, variant: Variant, component: str) -> tuple[object, ...
 
 
 def _memory(recipe: Recipe, variant: Variant, source: SourceEstimate, check: CheckLevel) -> float:
-    sizes = _sizes(recipe, variant, source)
-    # OpenVINO holds a whole graph to convert it.
-    needs = [_UNCHECKED_MEMORY + (variant.format == "openvino") * max(sizes.values(), default=0)]
-    is_native_size = check == "full" or variant.size or any(not sample.size for sample in recipe.samples)
-    for name in sizes if check != "none" or variant.precision == "int8" else ():
-        count, precision = source.parameters[name], variant.precision_of(name)
-        needs.append(_CHECKS_MEMORY + count * _CHECKS_BYTES_PER_PARAMETER[precision])
-        is_widened = precision == "fp16" and variant.target in ("cpu", "generic")
-        if is_native_size or is_widened or variant.format == "openvino":
-            needs.append(_WHOLE_MEMORY + count * _WHOLE_BYTES_PER_PARAMETER[variant.format])
-    return max(needs)
+    if check == "none" and variant.precision != "int8":
+        return _UNCHECKED_MEMORY
+    count = max((source.parameters[name] for name in _sizes(recipe, variant, source)), default=0)
+    on_cpu = variant.format == "openvino" or variant.target in ("cpu", "generic")
+    is_converted = variant.format == "openvino" or (on_cpu and variant.precision != "fp32")
+    native = (1024, 1024) if count > _LARGE_NETWORK else (512, 512)
+    samples = recipe.samples if check != "none" else ()
+    sizes = [sample.size or native for sample in samples] + [native] * (check == "full")
+    pixels = max(map(math.prod, [variant.size] if variant.size else sizes), default=0)
+    more = max(is_converted * _CONVERSION_MEMORY, pixels and _PICTURE_MEMORY + pixels * _BYTES_PER_PIXEL)
+    sliced = _CHECKS_MEMORY + count * _CHECKS_BYTES_PER_PARAMETER + more
+    if on_cpu and (samples or variant.size):
+        return max(sliced, _WHOLE_MEMORY + count * _WHOLE_BYTES_PER_PARAMETER[variant.format])
+    return sliced
 
 
 def costs_of(decisions: Sequence[Decision], check: CheckLevel) -> dict[str, Cost]:

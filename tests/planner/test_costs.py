@@ -144,3 +144,25 @@ def test_the_default_catalogue_fits_a_free_account_twice(monkeypatch):
 def test_a_source_that_cannot_be_listed_is_not_counted_as_free():
     recipe = write_recipe(Path(), {"repo": "upstream/gone", "revision": "a" * 40}, {"a": {}})
     assert "That leaves out tiny" in CliRunner().invoke(main, ["plan", str(recipe)]).stdout
+
+
+@pytest.mark.parametrize(
+    ("variant", "samples", "fits"),
+    [
+        ({"precision": "fp32"}, [], True),
+        ({"precision": "fp16", "target": "openvino", "format": "openvino"}, [], True),
+        ({"precision": "fp16", "target": "directml", "size": "1024x1024"}, [], False),
+        ({"precision": "fp16", "target": "cuda"}, [{"prompt": "a cat", "size": "256x256"}], True),
+        ({"precision": "fp32"}, [{"prompt": "a cat", "size": "256x256"}], False),
+    ],
+)
+def test_sdxl_fits_a_small_runner_unless_a_graph_runs_whole_or_large(
+    tiny, monkeypatch, variant, samples, fits
+):
+    from publisher.planner import costs
+    from publisher.sources.estimate import SourceEstimate
+
+    monkeypatch.setattr(costs, "estimate", lambda *arguments: SourceEstimate({"unet": 2567.5e6}, 0, ()))
+    recipe = write_recipe(Path(), tiny("sdxl-base"), {"a": variant}, samples=samples)
+    (entry,) = plan(recipe, "--to", "hf://acme")
+    assert (entry["cost"]["memory"] < 6e9) == fits
