@@ -5,6 +5,7 @@ recipes:
   - recipes/sd14.yaml
   - recipes/sd15.yaml
   - recipes/sd15-inpaint.yaml
+  - recipes/instruct-pix2pix.yaml
   - recipes/sd21.yaml
   - recipes/sd21-base.yaml
   - recipes/sdxl-base.yaml
@@ -16,6 +17,7 @@ recipes:
   - recipes/sd15-pruned-ema.yaml
   - recipes/sd15-pruned-emaonly.yaml
   - recipes/sd15-inpaint-pruned.yaml
+  - recipes/instruct-pix2pix-pruned.yaml
   - recipes/sd21-pruned.yaml
   - recipes/sd21-base-pruned.yaml
   - recipes/sdxl-base-pruned.yaml
@@ -24,6 +26,7 @@ aliases:
   sd14-onnx: {default: fp32-cpu}
   sd15-onnx: {default: fp32-cpu}
   sd15-inpaint-onnx: {default: fp32-cpu}
+  instruct-pix2pix-onnx: {default: fp32-cpu}
   sd21-onnx: {default: fp32-cpu}
   sd21-base-onnx: {default: fp32-cpu}
   sdxl-base-onnx: {default: fp32-cpu}
@@ -35,6 +38,7 @@ aliases:
   sd15-pruned-ema-onnx: {default: fp32-cpu}
   sd15-pruned-emaonly-onnx: {default: fp32-cpu}
   sd15-inpaint-pruned-onnx: {default: fp32-cpu}
+  instruct-pix2pix-pruned-onnx: {default: fp32-cpu}
   sd21-pruned-onnx: {default: fp32-cpu}
   sd21-base-pruned-onnx: {default: fp32-cpu}
   sdxl-base-pruned-onnx: {default: fp32-cpu}

@@ -65,7 +65,7 @@ class PublishError(PublisherError):
 
 
 @dataclass(frozen=True)
-class _Settings:
+class _ReleaseSettings:
     """`limits` has the Hub's refusal once the account has reached a limit. Nothing is built after that."""
 
     check: CheckLevel
@@ -100,7 +100,7 @@ def publish(
     if signer and any(decision.action == "build" for decision in decisions):
         signer.identity  # noqa: B018 (it raises if there is none)
     outcomes: list[Outcome] = []
-    settings = _Settings(check, rebuild, signer, free_disk)
+    settings = _ReleaseSettings(check, rebuild, signer, free_disk)
     if dry_run:
         for group in work:
             outcomes += _dry_run(group, settings, overview, replace_card)
@@ -149,7 +149,7 @@ def _foreseen(decision: Decision) -> Outcome:
 
 
 def _dry_run(
-    decisions: list[Decision], settings: _Settings, overview: bool, replace_card: bool
+    decisions: list[Decision], settings: _ReleaseSettings, overview: bool, replace_card: bool
 ) -> list[Outcome]:
     model, source = decisions[0].model, None
     try:
@@ -177,7 +177,7 @@ def _dry_run(
     return outcomes
 
 
-def _carry_out(model: SelectedModel, decisions: list[Decision], settings: _Settings) -> list[Outcome]:
+def _carry_out(model: SelectedModel, decisions: list[Decision], settings: _ReleaseSettings) -> list[Outcome]:
     outcomes = {one.tag: _touch_up(one) for one in decisions if one.action != "build"}
     builds = {one.tag: one for one in decisions if one.action == "build"}
     releases: dict[str, Future[Outcome]] = {}
@@ -204,7 +204,7 @@ def _carry_out(model: SelectedModel, decisions: list[Decision], settings: _Setti
 
 
 def _build(
-    model: SelectedModel, decisions: list[Decision], settings: _Settings
+    model: SelectedModel, decisions: list[Decision], settings: _ReleaseSettings
 ) -> Generator[tuple[str, Bundle | PublisherError], None, None]:
     from publisher.builder import building
 
@@ -234,7 +234,7 @@ def _portable_card(model: SelectedModel, manifest: Manifest) -> str:
     return card_of(model, manifest, f"{NAMESPACE_MARK}/{manifest.name}")
 
 
-def _release(decision: Decision, built: Bundle | PublisherError, settings: _Settings) -> Outcome:
+def _release(decision: Decision, built: Bundle | PublisherError, settings: _ReleaseSettings) -> Outcome:
     if isinstance(built, PublisherError):
         events.notice(f"{decision.model.recipe.name}:{decision.tag} failed, and is not published.")
         return _outcome(decision, "failed", str(built))
@@ -258,7 +258,7 @@ def _release(decision: Decision, built: Bundle | PublisherError, settings: _Sett
     return _outcome(decision, "released", detail, made, drift)
 
 
-def _offer(decision: Decision, bundle: Bundle, settings: _Settings) -> Offer:
+def _offer(decision: Decision, bundle: Bundle, settings: _ReleaseSettings) -> Offer:
     model, manifest, signer = decision.model, bundle.manifest, settings.signer
     assert decision.lineage is not None
     documents = documents_of(manifest, own_card(model, manifest))

@@ -1,6 +1,7 @@
 """The build key covers the code that a variant uses, and no other."""
 
 import ast
+import re
 import shutil
 import subprocess
 import sys
@@ -37,7 +38,7 @@ def test_only_comments_and_docstrings_are_left_out_of_a_hash():
             lambda match: match[0].partition('"""')[0] + "...\n" if '"""' in match[0] else "", source
         )
         assert tree_without_docstrings(filled) == tree_without_docstrings(source), file
-        assert '"""' not in kept, file
+        assert not re.search(r'(?m)^ *("""|#)', kept), file
 
 
 def test_every_entry_names_code_that_exists():

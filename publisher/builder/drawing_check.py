@@ -73,7 +73,7 @@ def _draw(bundle: Bundle, build: VariantBuild, task: Task, controls: Sequence[st
     manifest = bundle.manifest
     request = picture_comparison.brief_request(build.checkpoint, manifest, task, controls)
     assert request.size and request.steps
-    with built_model(bundle, brief=manifest.variant.size is None) as model:
+    with built_model(bundle, brief=True) as model:
 
         def draw_source() -> StoredArrays:
             networks, label = build.source_networks(model), "Drawing with diffusers"

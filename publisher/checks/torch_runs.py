@@ -18,6 +18,8 @@ _MOST_PIXELS_IN_FP64 = 2**16
 # An encoder whose activations pass this has attention that magnifies rounding.
 # SDXL's reach 400,000, SD1.5's 1,000.
 _MAGNIFYING_PEAK = 10_000
+# One for all released parameters. Small allocations between the large ones would keep those from being freed.
+_ZERO = torch.zeros(())
 
 
 def _read(tensor: StoredTensor, dtype: str) -> torch.Tensor:
@@ -50,7 +52,7 @@ def rereading_weights() -> torch.autograd.graph.saved_tensors_hooks:
 def _release(layer: Any, *hook_arguments: object) -> None:
     """Parameters that take no memory, and still tell a pipeline that the module is on the CPU."""
     for name, value in list(layer.named_parameters(recurse=False)):
-        setattr(layer, name, torch.nn.Parameter(torch.zeros(()).expand(value.shape), requires_grad=False))
+        setattr(layer, name, torch.nn.Parameter(_ZERO.expand(value.shape), requires_grad=False))
 
 
 def streamed_module(network: Network, dtype: str = "float32") -> Any:

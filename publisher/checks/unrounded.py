@@ -27,7 +27,7 @@ from publisher.graph.passes.expansion import ExpansionPass
 from publisher.runtime.graphs import Graph
 from publisher.template import Template
 from publisher.weights.evaluation import cast, evaluate
-from publisher.weights.reading import read_once
+from publisher.weights.shared_reads import read_once
 from publisher.weights.writer import WORKERS
 
 

@@ -37,7 +37,7 @@ _PICTURE_MEMORY = 1.1e9
 _BYTES_PER_PIXEL = 4400
 # A network with more parameters is taken to draw 1024x1024, as SDXL does, and any other 512x512.
 _LARGE_NETWORK = 1.5e9
-# A CPU draws samples, and a variant of a fixed size, with whole graphs.
+# A CPU draws a card's samples with whole graphs.
 _WHOLE_MEMORY = 3e9
 _WHOLE_BYTES_PER_PARAMETER = {"onnx": 4.7, "openvino": 6.4}
 
@@ -88,7 +88,7 @@ def _memory(recipe: Recipe, variant: Variant, source: SourceEstimate, check: Che
     pixels = max(map(math.prod, [variant.size] if variant.size else sizes), default=0)
     more = max(is_converted * _CONVERSION_MEMORY, pixels and _PICTURE_MEMORY + pixels * _BYTES_PER_PIXEL)
     sliced = _CHECKS_MEMORY + count * _CHECKS_BYTES_PER_PARAMETER + more
-    if on_cpu and (samples or variant.size):
+    if on_cpu and samples:
         return max(sliced, _WHOLE_MEMORY + count * _WHOLE_BYTES_PER_PARAMETER[variant.format])
     return sliced
 

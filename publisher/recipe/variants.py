@@ -20,7 +20,7 @@ Batch = Annotated[int, Field(ge=1, le=64)]
 _AXES = ("precision", "target", "format", "opset", "size", "batch")
 
 
-class _Settings(WrittenMapping):
+class _VariantSettings(WrittenMapping):
     precisions: dict[fields.ComponentChoice, fields.PrecisionChoice] = {}
     """Components whose precision differs from `precision`. `vae` and `controlnets` mean all of theirs."""
     fp32_io: bool = False
@@ -79,7 +79,7 @@ class Axes(WrittenMapping):
         return {axis: value for axis in _AXES if (value := getattr(self, axis)) is not None}
 
 
-class WrittenVariant(_Settings, Axes):
+class WrittenVariant(_VariantSettings, Axes):
     def resolve(self) -> spec.Variant:
         return self.variant(self.axes())
 
@@ -96,7 +96,7 @@ class WrittenVariant(_Settings, Axes):
                 yield f"the tag says {said[0]}, but the default is {getattr(resolved, axis)}. Set `{axis}`."
 
 
-class Matrix(_Settings):
+class Matrix(_VariantSettings):
     """Every combination of the values, tagged PRECISION-TARGET[-ir][-opsetN][-WxH][-batchN]."""
 
     precision: Several[fields.PrecisionChoice] = Field(["fp32"], min_length=1)

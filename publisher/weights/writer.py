@@ -19,7 +19,7 @@ from publisher.artifact.manifest import FileEntry
 from publisher.checkpoint import StoredTensor
 from publisher.template import WEIGHTS_FILE, Weight
 from publisher.weights.evaluation import evaluate
-from publisher.weights.reading import read_once
+from publisher.weights.shared_reads import read_once
 
 PAGE = 4096
 # Windows maps files only at multiples of this. Small tensors would be mostly padding at that distance.

@@ -16,7 +16,7 @@ def test_postponed_weights_are_saved_as_they_are(tiny, tmp_path, monkeypatch):
         return read_weight(folder, tensor)
 
     monkeypatch.setattr(openvino_ir, "_read_weight", noting)
-    openvino_ir.convert(folder, "Converting")
+    openvino_ir.convert(folder / "model.onnx", folder / "openvino_model.xml", "Converting")
     plain = openvino.Core().read_model(folder / "model.onnx")
     openvino.save_model(plain, tmp_path / "plain.xml", compress_to_fp16=False)
     assert len(read) > 10

@@ -253,6 +253,13 @@ def test_a_single_file_gives_the_folders_graph(tiny, controlnet, tmp_path, famil
     ):
         assert files_of(tmp_path / "out", tiny(family), tmp_path / file) == expected, file
 
+
+def test_diffusers_reads_the_tests_single_file_as_the_folder(controlnet, tmp_path):
+    folder = controlnet("sd15")
+    torch.save(
+        {f"control_model.{name}": each for name, each in original_controlnet(folder).items()},
+        tmp_path / "prefixed.pth",
+    )
     converted = diffusers.ControlNetModel.from_single_file(tmp_path / "prefixed.pth", config=str(folder))
     assert converted.state_dict().keys() == load_file(folder / models.DIFFUSERS_WEIGHTS).keys()
     assert all(

@@ -204,11 +204,12 @@ def test_fields_that_do_not_fit_the_source_are_refused(tiny, family, source, fie
 def test_pinning_needs_no_heavy_library_and_opening_no_torch(tiny):
     script = f"""
 import sys
-from publisher import sources
+from publisher.sources.locations import pinning
 from publisher.recipe.spec import Recipe
 recipe = Recipe.model_validate_json({recipe_of(tiny("sd15")).model_dump_json()!r})
 lineage = pinning.pin(recipe)
 assert not {{"numpy", "huggingface_hub"}} & set(sys.modules)
+from publisher.sources.opening import open_checkpoint
 open_checkpoint(recipe, lineage).networks["unet"].tensors["conv_in.weight"].read()
 assert not {{"torch", "diffusers", "huggingface_hub"}} & set(sys.modules)
 """

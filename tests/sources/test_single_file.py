@@ -195,7 +195,7 @@ def test_prediction_type_comes_from_recipe_metadata_or_sidecar(original, open_as
         (lambda _: {"bert.pooler.bias": torch.ones(1)}, "such as bert.pooler.bias"),
         (without(UNET), "has no Stable Diffusion 1, 2 or XL UNet"),
         (adding("scaled_fp8"), "is quantized"),
-        (adding(f"{UNET}input_blocks.0.0.weight", shape=(32, 8, 3, 3)), "takes 8 channels"),
+        (adding(f"{UNET}input_blocks.0.0.weight", shape=(32, 5, 3, 3)), "takes 5 channels"),
         (adding(f"{UNET}label_emb.0.0.weight", shape=(8, 8)), "unCLIP"),
     ],
 )
