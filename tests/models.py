@@ -278,3 +278,10 @@ def make_controlnet(family, folder, seed=5, **overrides):
     }
     _write_diffusers_model(folder, config | overrides, torch.Generator().manual_seed(seed), torch.float32)
     return folder
+
+
+def make_tiny_autoencoder(folder, seed=9, **config):
+    """Write a TAESD. With no keywords it has the real one's size, as a lone file must."""
+    config = {"_class_name": "AutoencoderTiny"} | config
+    _write_diffusers_model(folder, config, torch.Generator().manual_seed(seed), torch.float32)
+    return folder

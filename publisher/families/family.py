@@ -52,6 +52,8 @@ class LatentSpace:
     pixels_per_latent: int
     scaling_factor: float
     post_quant_conv: tuple[float, ...]
+    # The name of its official tiny autoencoder, and the SHA-256 of that one's weights.
+    tiny: tuple[str, str]
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ LATENTS = LatentSpace(
     repo="stabilityai/sd-vae-ft-mse",
     pixels_per_latent=8,
     scaling_factor=0.18215,
+    tiny=("taesd", "db169d69145ec4ff064e49d99c95fa05d3eb04ee453de35824a6d0f325513549"),
     post_quant_conv=(
         *(-0.3498, -0.2809, 0.0461, 0.3886, -0.0985, -0.0287, 0.0560, -0.3392),
         *(-0.2296, -0.0335, -0.4709, 0.2598, 0.2515, -0.2746, -0.0686, -0.2167),

@@ -28,6 +28,7 @@ _LATENTS = LatentSpace(
     repo="stabilityai/sdxl-vae",
     pixels_per_latent=8,
     scaling_factor=0.13025,
+    tiny=("taesdxl", "ff4824aca94dd6111e0340fa749347fb74101060d9712cb5ef1ca8f1cf17502f"),
     post_quant_conv=(
         *(-0.3021, -0.4248, 0.1448, 0.3891, -0.2475, 0.0104, 0.1011, -0.4422),
         *(-0.2848, -0.0360, -0.5921, 0.1514, 0.3191, -0.4417, -0.2182, -0.2157),

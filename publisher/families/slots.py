@@ -37,7 +37,7 @@ TEXT_ENCODER_2 = Slot(
 )
 # Its second graph takes the ControlNets' residuals. OnnxStack looks for that one under `controlnet`.
 UNET = Slot("unet", ("UNet2DConditionModel",), {"denoiser": "unet", "controlled_denoiser": "controlnet"})
-VAE = Slot("vae", ("AutoencoderKL",), {"encoder": "vae_encoder", "decoder": "vae_decoder"})
+VAE = Slot("vae", ("AutoencoderKL", "AutoencoderTiny"), {"encoder": "vae_encoder", "decoder": "vae_decoder"})
 SAFETY_CHECKER = Slot(
     "safety_checker", ("StableDiffusionSafetyChecker",), {"safety_checker": "safety_checker"}
 )

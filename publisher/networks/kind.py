@@ -31,6 +31,8 @@ class NetworkKind:
     rename: Callable[[Tensors, Config, str], Tensors] = field(default=lambda tensors, config, name: tensors)
     # Takes the network's own config out of what its config.json may hold.
     own_config: Callable[[Config], Config] = field(default=lambda config: config)
+    # The config of a lone file with these tensors, if they are this kind's and tell it. Else None.
+    config_of: Callable[[Tensors], Config | None] = field(default=lambda tensors: None)
     # Completes a graph's spec with what only the weights can tell.
     tune: Callable[[GraphSpec, Network], GraphSpec] = field(default=lambda spec, network: spec)
 

@@ -1,5 +1,6 @@
 """The networks that a recipe puts in place of its source's: `vae` and `unet`."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +9,7 @@ from publisher.checkpoint import SCHEDULER_FILE, Network
 from publisher.errors import SourceError
 from publisher.families.family import LatentSpace
 from publisher.families.known import ARCHITECTURES, recognise
-from publisher.families.slots import UNET, VAE
+from publisher.families.slots import UNET
 from publisher.networks.kinds import settings_of
 from publisher.schedulers import Config
 from publisher.sources.formats import detection, diffusers_folder
@@ -54,6 +55,25 @@ def _require_space(place: Place, found: LatentSpace | None, wanted: LatentSpace)
         )
 
 
+def _takes_scaled_latents(class_name: str, config: Config) -> bool:
+    """A tiny autoencoder does. It has no scale of its own that could show which models it is for."""
+    return bool(settings_of(class_name, config).scaling_factor == 1)
+
+
+def _require_fitting_tiny(place: Place, original: Config, space: LatentSpace) -> None:
+    if original.get("latents_mean"):
+        raise SourceError(
+            f"{place} is a tiny autoencoder, and the source normalizes its latents as none does."
+        )
+    files = [place] if place.is_file() else model_files.weight_files(diffusers_folder.vae_folder(place))
+    words = {word for name in model_files.own_names(place) for word in re.split(r"[^a-z0-9]", name.lower())}
+    spaces, hashes = [each.latent_space for each in ARCHITECTURES.values()], {file.sha256() for file in files}
+    found = [each for each in spaces if each.tiny[1] in hashes] or [
+        each for each in spaces if each.tiny[0] in words
+    ]
+    _require_space(place, space if space in found else next(iter(found), None), space)
+
+
 def swapped_vae(place: Place, blueprint: Blueprint) -> Network:
     """The VAE at the place, if it fits the source. A bare file takes the config of the one it replaces."""
     original, space = blueprint.configs.get("vae", {}), blueprint.family().architecture.latent_space
@@ -62,18 +82,25 @@ def swapped_vae(place: Place, blueprint: Blueprint) -> Network:
         if not file.vae:
             raise SourceError(f"`vae` names {place}, which holds no VAE.")
         _require_space(place, _latent_space_of(file), space)
-        return file.vae_network(original)
-    vae = diffusers_folder.read_vae(place)
+        vae = file.vae_network(original)
+    else:
+        vae = diffusers_folder.read_vae(place)
     if original.get("latents_mean") and vae.config.get("scaling_factor") == space.scaling_factor:
         # Playground has SDXL's VAE, and only normalizes its latents in another way.
         vae = replace(vae, config=vae.config | {key: original.get(key) for key in _LATENT_STATISTICS})
     theirs, ours = settings_of(vae.class_name, vae.config), settings_of(blueprint.class_of("vae"), original)
-    for field in ("scaling_factor", "latent_channels"):
-        if getattr(theirs, field) != getattr(ours, field):
+    wanted = {"latent_channels": blueprint.settings(blueprint.denoiser).out_channels}
+    if _takes_scaled_latents(vae.class_name, vae.config):
+        _require_fitting_tiny(place, original, space)
+    else:
+        is_known = original and not _takes_scaled_latents(blueprint.class_of("vae"), original)
+        wanted["scaling_factor"] = (ours if is_known else space).scaling_factor
+    for field, value in wanted.items():
+        if getattr(theirs, field) != value:
             raise SourceError(
                 f"{place} is a VAE for other models: its {field} is {getattr(theirs, field)}, and the "
-                f"source's is {getattr(ours, field)}. Choose one for this family. If only its config is "
-                "wrong, name its weights file."
+                f"source's is {value}. Choose one for this family. If only its config is wrong, name its "
+                "weights file."
             )
     return vae
 
@@ -115,7 +142,7 @@ def _take_sampling(blueprint: Blueprint, pipeline: Place) -> Description:
     blueprint.originals.pop(SCHEDULER_FILE, None)
     blueprint.notes.append("Its scheduler is that of the UNet's own pipeline.")
     said, file = describe_scheduler(blueprint.scheduler), pipeline / "vae" / model_files.CONFIG
-    vae = read_network_config(file, VAE.classes[0]) if file.is_file() else {}
+    vae = diffusers_folder.read_vae_config(pipeline) if file.is_file() else {}
     if "scaling_factor" in vae and (
         vae.get("latents_mean") or blueprint.configs.get("vae", {}).get("latents_mean")
     ):

@@ -134,6 +134,8 @@ def fit_unet(file: SingleFile, blueprint: Blueprint, folder: str) -> None:
 
 def lone_vae_config(file: SingleFile, source: Source, config_folder: Place | None) -> Config:
     """SD's and SDXL's VAEs have the same tensors and scale their latents differently."""
+    if file.vae_config:
+        return file.vae_config
     if config_folder or source.family:
         return read_vae_config(config_folder or family_place(source.family or ""))
     if source.repo and (file.place.parent / model_files.CONFIG).is_file():

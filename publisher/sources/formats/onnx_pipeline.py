@@ -73,9 +73,10 @@ def read_blueprint(folder: Place, family: str | None, config_folder: Place | Non
             if network != SAFETY_CHECKER.name and network in index and network not in blueprint.configs:
                 index[network] = ABSENT
             continue
-        class_name = SLOTS[network].classes[0]
+        own, classes = folder / component / model_files.CONFIG, SLOTS[network].classes
+        stated = own.read_json().get("_class_name") if own.is_file() else None
+        class_name = stated if stated in classes else classes[0]
         index[network] = index_entry(class_name)
-        own = folder / component / model_files.CONFIG
         if own.is_file():
             config = read_network_config(own, class_name)
         elif network == SAFETY_CHECKER.name and not (

@@ -7,8 +7,9 @@ from publisher.cache import key_of
 from publisher.checkpoint import Network, Tensors
 from publisher.errors import SourceError
 from publisher.families.components import with_role
-from publisher.networks.autoencoder_kl.tensor_names import vae_tensors
+from publisher.families.slots import VAE
 from publisher.networks.clip_text import tensor_names as clip_names
+from publisher.networks.kinds import kind_of
 from publisher.networks.tensor_views import under
 from publisher.networks.unet.tensor_names import unet_tensors
 from publisher.schedulers import Config
@@ -34,6 +35,7 @@ _OTHER_KINDS = {
     _LORA.pattern: "a LoRA. List it under `loras` in the recipe",
     r"input_hint_block|controlnet_cond_embedding": "a ControlNet. List it under `controlnets` in the recipe",
     r"^(emb_params$|clip_[lg]$|string_to_param\.)": "a textual inversion. List it under `embeddings`",
+    r"^\d+\.conv\.0\.weight$": "one half of a tiny autoencoder. Name a file or folder with both",
     r"(double|joint)_blocks\.": "a Flux or Stable Diffusion 3 model, which is not supported",
 }
 
@@ -57,7 +59,12 @@ class SingleFile:
         ):
             self.unet = {}
         self.vae = under(self.tensors, "first_stage_model.", "vae.") or bare
-        if not any(name.startswith(("encoder.conv_in.", "decoder.conv_in.")) for name in self.vae):
+        configs = ((name, kind_of(name).config_of(self.vae)) for name in VAE.classes)
+        # Of an autoencoder whose tensors tell it. Any other takes its family's.
+        self.vae_config = next((config | {"_class_name": name} for name, config in configs if config), None)
+        if not self.vae_config and not any(
+            name.startswith(("encoder.conv_in.", "decoder.conv_in.")) for name in self.vae
+        ):
             self.vae = {}
         self._refuse_other_kinds()
 
@@ -108,8 +115,14 @@ class SingleFile:
                 f"{self.place} has no VAE. Name one in the recipe, such as `vae: {{repo: "
                 "stabilityai/sd-vae-ft-mse}`, or stabilityai/sdxl-vae for SDXL."
             )
-        tensors = vae_tensors(self.vae, config)
-        return Network("AutoencoderKL", config, tensors, key_of(self.place.fingerprint(), "vae"))
+        config = self.vae_config or config
+        class_name = config["_class_name"] if self.vae_config else VAE.classes[0]
+        if config.get("_class_name", class_name) in set(VAE.classes) - {class_name}:
+            raise SourceError(
+                f"{self.place} is a full VAE, and its config is not known. Name its folder instead."
+            )
+        tensors = kind_of(class_name).rename(self.vae, config, class_name)
+        return Network(class_name, config, tensors, key_of(self.place.fingerprint(), "vae"))
 
     def networks(self, blueprint: Blueprint, wanted: Collection[str], *, ema: bool) -> dict[str, Network]:
         """Also clears from the index the text encoders that the file lacks."""
