@@ -8,9 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from diffusers import AutoencoderTiny
 from PIL import Image
 
 import publisher
+from tests import models
 from tests.drawing import (
     PROMPT,
     SAME_IN_FP16,
@@ -46,8 +48,8 @@ def in_their_environment(hub, tmp_path):
     return run
 
 
-def publish(source, variants, folder):
-    recipe = write_recipe(folder / "recipe.yaml", source, variants)
+def publish(source, variants, folder, **fields):
+    recipe = write_recipe(folder / "recipe.yaml", source, variants, **fields)
     publisher.publish([recipe], to="hf://acme", check="none")
     return {tag: publisher.pull(f"acme/tiny:{tag}", output=folder / tag) for tag in variants}
 
@@ -81,6 +83,29 @@ def test_from_a_folder_and_from_the_hub(tiny, family, in_their_environment, tmp_
         least = SAME_IN_FP16 if job["output"].startswith("fp16") else SAME_IN_FP32
         with Image.open(tmp_path / job["output"]) as picture:
             assert psnr(picture, expected) > least, job["output"]
+
+
+@pytest.mark.parametrize("family", ["sd15", "sdxl-base"])
+def test_optimum_loads_the_plain_pipeline_beside_controlnets_and_with_a_tiny_vae(
+    tiny, family, in_their_environment, tmp_path
+):
+    vae = models.make_tiny_autoencoder(tmp_path / "small")
+    nets = {"canny": {"path": str(models.make_controlnet(family, tmp_path / "canny"))}}
+    folder = publish(tiny(family), {"v": {}}, tmp_path, controlnets=nets, vae={"path": str(vae)})["v"]
+    latents = np.random.default_rng(0).standard_normal((1, 4, 9, 11), np.float32)
+    np.save(tmp_path / "latents.npy", latents)
+    call = {"latents": "latents.npy", "prompt": PROMPT, "num_inference_steps": STEPS, **SIZE}
+    jobs = [
+        {"consumer": "optimum", "model": str(folder), "revision": None, "output": "folder.png", **call},
+        {"consumer": "optimum_bound", "model": "acme/tiny", "revision": "v", "output": "hub.png", **call},
+    ]
+    in_their_environment(Path(__file__).with_name("consume.py"), json.dumps(jobs))
+
+    theirs = torch_pipeline(tiny(family), vae=AutoencoderTiny.from_pretrained(vae))
+    (expected,) = draw(theirs, latents=torch.from_numpy(latents), **SIZE)
+    for job in jobs:
+        with Image.open(tmp_path / job["output"]) as picture:
+            assert psnr(picture, expected) > SAME_IN_FP32, job["output"]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from publisher import events, memos
 from publisher.build_key import tool_versions
-from publisher.builder.exports.comparison import error_against_original
+from publisher.builder.exports.original_comparison import error_against_original
 from publisher.cache import Staleness, key_of
 from publisher.checkpoint import Checkpoint, Network, StoredTensor, Tensors
 from publisher.code_hashes import tracing_code

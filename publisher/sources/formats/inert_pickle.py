@@ -11,7 +11,7 @@ class Global:
 
 
 @dataclass(eq=False)
-class Call:
+class PickledCall:
     """An object that the pickle would make. `items` are those set on it, as on an OrderedDict."""
 
     function: Any
@@ -55,7 +55,7 @@ class _Machine:
             self.stack[-1].extend(values)
 
     def set_items(self, values: list[Any]) -> None:
-        target = self.stack[-1].items if isinstance(self.stack[-1], Call) else self.stack[-1]
+        target = self.stack[-1].items if isinstance(self.stack[-1], PickledCall) else self.stack[-1]
         if isinstance(target, dict):
             pairs = zip(values[::2], values[1::2], strict=True)
             target.update((key, value) for key, value in pairs if isinstance(key, str))
@@ -92,11 +92,11 @@ class _Machine:
             case "STACK_GLOBAL":
                 self.push(Global(".".join(part[:_LONGEST_NAME] for part in self.pop(2))))
             case "REDUCE" | "NEWOBJ":
-                self.push(Call(*self.pop(2)))
+                self.push(PickledCall(*self.pop(2)))
             case "NEWOBJ_EX":
-                self.push(Call(*self.pop(3)[:2]))
+                self.push(PickledCall(*self.pop(3)[:2]))
             case "INST" | "OBJ":
-                self.push(Call(None, self.pop_to_mark()))
+                self.push(PickledCall(None, self.pop_to_mark()))
             case "BINPERSID":
                 self.references.append(Persistent(self.stack.pop()))
                 self.push(self.references[-1])

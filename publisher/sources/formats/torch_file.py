@@ -11,7 +11,7 @@ from typing import Any
 
 from publisher.errors import SourceError
 from publisher.sources.formats import inert_pickle
-from publisher.sources.formats.inert_pickle import Call, Global, Persistent
+from publisher.sources.formats.inert_pickle import Global, Persistent, PickledCall
 from publisher.sources.formats.tensors import (
     DTYPES,
     MAX_HEADER_SIZE,
@@ -119,7 +119,7 @@ def _item_sizes(references: list[Persistent]) -> Iterator[tuple[str, int]]:
 
 
 def _items(value: Any) -> dict[str, Any]:
-    return value.items if isinstance(value, Call) else value if isinstance(value, dict) else {}
+    return value.items if isinstance(value, PickledCall) else value if isinstance(value, dict) else {}
 
 
 def _contents(file: WeightsFile, root: Any, storages: Mapping[str, _Storage]) -> Contents:
@@ -151,10 +151,12 @@ def _contents(file: WeightsFile, root: Any, storages: Mapping[str, _Storage]) ->
 
 def _extent(file: WeightsFile, name: str, value: Any, storages: Mapping[str, _Storage]) -> Extent | None:
     match value:
-        case Call(Global(function), [tensor, *_]) if function.startswith("torch._utils._rebuild_parameter"):
+        case PickledCall(Global(function), [tensor, *_]) if function.startswith(
+            "torch._utils._rebuild_parameter"
+        ):
             value = tensor
     match value:
-        case Call(
+        case PickledCall(
             Global(function),
             [Persistent(["storage", Global(kind), str(key), *_]), offset, shape, strides, *_] as arguments,
         ) if function.startswith("torch._utils._rebuild_tensor"):
