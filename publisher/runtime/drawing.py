@@ -11,6 +11,7 @@ from PIL import Image
 from publisher import events
 from publisher.errors import PublisherError
 from publisher.recipe.spec import Sampling
+from publisher.runtime.pipeline_parts import denoiser_of
 from publisher.runtime.pipelines import own_arguments
 from publisher.runtime.scheduling import trial_run
 
@@ -53,7 +54,7 @@ class Request:
 def native_size(pipeline: Any) -> tuple[int, int]:
     if size := getattr(pipeline, "sampling", Sampling()).size:
         return size
-    latent = pipeline.unet.config.sample_size or 64
+    latent = denoiser_of(pipeline).config.sample_size or 64
     height, width = (latent, latent) if isinstance(latent, int) else latent
     return width * pipeline.vae_scale_factor, height * pipeline.vae_scale_factor
 

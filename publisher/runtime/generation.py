@@ -19,6 +19,7 @@ from publisher.families.family import Task
 from publisher.runtime.drawing import Request, arguments_for, call
 from publisher.runtime.image_files import keep_unmasked, picture_of
 from publisher.runtime.models import Model
+from publisher.runtime.pipeline_parts import denoiser_of
 from publisher.runtime.pipelines import Choices, assemble
 from publisher.runtime.profiling import Profile, add_to_profile
 from publisher.runtime.scheduling import config_of, continuing
@@ -140,7 +141,7 @@ def generate(
                 "Draw without it, and give the picture to the refiner with --image."
             )
         arguments: dict[str, Any] = arguments_for(pipeline, request) | {"output_type": "np"}
-        is_guided = arguments["guidance_scale"] > 1 and not pipeline.unet.config.time_cond_proj_dim
+        is_guided = arguments["guidance_scale"] > 1 and not denoiser_of(pipeline).config.time_cond_proj_dim
         if request.negative_prompt and not is_guided:
             events.notice(
                 "The negative prompt has no effect, because this model and --guidance run no unguided pass."

@@ -26,6 +26,7 @@ from publisher.networks.kinds import kind_of
 from publisher.recipe.spec import Sampling, few_step_sampling
 from publisher.runtime.graph_runner import GraphRunner
 from publisher.runtime.models import Model
+from publisher.runtime.pipeline_parts import denoiser_of
 from publisher.runtime.prompts import embed_prompts, with_further_vectors
 from publisher.runtime.scheduling import make_scheduler, start_at_first_step
 
@@ -167,7 +168,7 @@ def _own_sampling(model: Model, pipeline: Any) -> Sampling:
         raise PublisherError(
             f"The artifact's {SAMPLING_FILE} has a wrong {error.errors()[0]['loc'][0]}."
         ) from None
-    guided = bool(pipeline.unet.config.time_cond_proj_dim)
+    guided = bool(denoiser_of(pipeline).config.time_cond_proj_dim)
     implied = few_step_sampling(type(pipeline.scheduler).__name__, guidance_is_input=guided)
     return Sampling(size=model.manifest.variant.size).over(stored.over(implied))
 

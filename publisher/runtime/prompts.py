@@ -12,7 +12,9 @@ from typing import Any
 import torch
 
 from publisher.errors import PublisherError
+from publisher.families.components import TOKENIZER_OF
 from publisher.runtime.emphasis import parse_emphasis
+from publisher.runtime.pipeline_parts import denoiser_of, parts_with_role
 
 MAX_CHUNKS = 64
 MAX_CHARACTERS = 20_000
@@ -96,10 +98,8 @@ def embed_prompts(pipeline: Any, given: Mapping[str, Any], *, weighted: bool) ->
     """The embeddings that stand for the texts among the arguments of a pipeline's `encode_prompt`."""
     # Such a pipeline takes the last hidden state but one, and a pooled embedding.
     is_pooled = "prompt_2" in given
-    suffixes = [
-        suffix for suffix in ("", "_2") if getattr(pipeline, f"text_encoder{suffix}", None) is not None
-    ]
-    tokenizers = [getattr(pipeline, f"tokenizer{suffix}") for suffix in suffixes]
+    encoders = parts_with_role(pipeline, "text_encoder")
+    tokenizers = [getattr(pipeline, TOKENIZER_OF[name]) for name in encoders]
     embeds = [given[name] for name in ("prompt_embeds", "negative_prompt_embeds") if given[name] is not None]
     prompt = given["prompt"]
     batch = len(given["prompt_embeds"]) if prompt is None else 1 if isinstance(prompt, str) else len(prompt)
@@ -125,7 +125,7 @@ def embed_prompts(pipeline: Any, given: Mapping[str, Any], *, weighted: bool) ->
     positions = tokenizers[0].model_max_length
     lengths = [len(chunks) for prompts in chunked.values() for chunks in prompts]
     length = max([*lengths, *(math.ceil(each.shape[1] / positions) for each in embeds)])
-    if (fixed := getattr(pipeline.unet, "prompt_length", None)) and length * positions > fixed:
+    if (fixed := getattr(denoiser_of(pipeline), "prompt_length", None)) and length * positions > fixed:
         raise PublisherError(
             f"A prompt takes {length} chunks of {positions - 2} tokens, and this variant's fixed shapes "
             "take one. Shorten it, or use a variant without a fixed `batch`."
@@ -134,8 +134,8 @@ def embed_prompts(pipeline: Any, given: Mapping[str, Any], *, weighted: bool) ->
     def encode(side: str, prompts: Sequence[Sequence[list[Chunk]]], count: int) -> tuple[torch.Tensor, Any]:
         layer = -2 - (0 if side else given["clip_skip"] or 0) if is_pooled else None
         encoded = [
-            _encode(tokenizer, getattr(pipeline, f"text_encoder{suffix}"), chunks, count, layer)
-            for tokenizer, suffix, chunks in zip(tokenizers, suffixes, prompts, strict=True)
+            _encode(tokenizer, encoder, chunks, count, layer)
+            for tokenizer, encoder, chunks in zip(tokenizers, encoders.values(), prompts, strict=True)
         ]
         return torch.cat([states for states, _ in encoded], dim=-1), encoded[-1][1]
 
