@@ -14,8 +14,9 @@ _PROSE = re.compile(r'^[ \t]*(#.*|"""(?:(?!""")[\s\S])*""")?\n|  # [^"\'\n]*$', 
 # What every variant uses. Each entry is a file's or a folder's path, without `.py`.
 _ALWAYS = (
     *("builder", "checkpoint", "graph", "networks", "schedulers", "template", "weights"),
-    *("families/components", "families/family", "families/slots", "targets/target"),
-    *("sources/changes", "sources/formats", "sources/opening", "sources/locations/model_files"),
+    *("families/components", "families/family", "families/known", "families/slots", "targets/target"),
+    *("sources/changes", "sources/formats", "sources/opening"),
+    *("sources/locations/archives", "sources/locations/model_files"),
 )
 # What only some variants use, even where it lies inside an entry above. So do the networks' own folders.
 FEATURES = {
@@ -25,7 +26,7 @@ FEATURES = {
     "int8": ("quantization", "graph/passes/int8_conversion", "weights/int8_grid"),
     "loras": ("sources/changes/lora", "sources/formats/lora_file", "sources/formats/lora_updates"),
     "onnx": (
-        *("builder/exports", "builder/repacking", "checks", "runtime"),
+        *("builder/exports", "artifact/onnx_outline", "builder/repacking", "checks", "runtime"),
         *("sources/formats/onnx_export", "sources/formats/onnx_pipeline"),
     ),
     "openvino": ("builder/openvino_ir",),

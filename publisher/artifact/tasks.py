@@ -21,12 +21,19 @@ def pipelines_for(manifest: Manifest) -> Pipelines | None:
     return pipelines_of(manifest.pipeline)
 
 
+def _denoiser_width(manifest: Manifest, name: str) -> int | str | None:
+    """The second size of one of its denoiser's inputs. None if it has no such input."""
+    ports = (
+        port
+        for each in with_role(manifest.components, "denoiser")
+        for port in manifest.components[each].inputs
+    )
+    return next((port.shape[1] for port in ports if port.name == name and port.shape[1:]), None)
+
+
 def _task_of_denoiser(manifest: Manifest) -> Task | None:
     """The one task that its denoiser can do, if it takes more than latents."""
-    ports = (manifest.components[name].inputs for name in with_role(manifest.components, "denoiser"))
-    channels = next(
-        (port.shape[1] for inputs in ports for port in inputs if port.name == "sample" and port.shape[1:]), 0
-    )
+    channels = _denoiser_width(manifest, "sample")
     return TASK_BY_CHANNELS.get(channels) if isinstance(channels, int) else None
 
 
@@ -87,6 +94,8 @@ def task_obstacle(
         return f"it lacks {', '.join(lacking) or 'its denoiser'}"
     if (only := _task_of_denoiser(manifest)) and only != task:
         return _NEEDS[only]
+    if controls and task != "text-to-image" and _denoiser_width(manifest, "timestep_cond"):
+        return "with a ControlNet, diffusers draws an LCM only from text"
     if task == "editing" and not only:
         return "it is no editing model. Use image-to-image"
     if is_refiner(manifest) and task == "text-to-image":

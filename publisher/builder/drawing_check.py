@@ -69,11 +69,14 @@ def variant_key(manifest: Manifest) -> str:
 def _draw(bundle: Bundle, build: VariantBuild, task: Task, controls: Sequence[str]) -> DrawingResult:
     from publisher.checks import picture_comparison
     from publisher.checks.built_model import built_model
+    from publisher.runtime.pipelines import pools_residuals
 
     manifest = bundle.manifest
-    request = picture_comparison.brief_request(build.checkpoint, manifest, task, controls)
-    assert request.size and request.steps
     with built_model(bundle, brief=True) as model:
+        # In the order that `generate` gives them.
+        ordered = sorted(controls, key=partial(pools_residuals, model))
+        request = picture_comparison.brief_request(build.checkpoint, manifest, task, ordered)
+        assert request.size and request.steps
 
         def draw_source() -> StoredArrays:
             networks, label = build.source_networks(model), "Drawing with diffusers"

@@ -110,6 +110,9 @@ def costs_of(decisions: Sequence[Decision], check: CheckLevel) -> dict[str, Cost
         files = {weights_key(tag, variant, name): size for name, size in sizes.items()}
         # IR is converted from an ONNX graph, which stays beside it.
         written = sum(sizes.values()) * (2 if variant.format == "openvino" else 1)
+        # Each of a controlled denoiser's two graphs is converted, with its weights.
+        if variant.format == "openvino" and recipe.controlnets:
+            written += sum(sizes[name] for name in with_role(sizes, "denoiser"))
         costs[tag] = Cost(
             download=source.download,
             upload=round(sum(size for key, size in files.items() if key not in stored)),

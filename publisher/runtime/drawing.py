@@ -5,11 +5,13 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import diffusers
 import torch
 from PIL import Image
 
 from publisher import events
 from publisher.errors import PublisherError
+from publisher.families.known import PIPELINES
 from publisher.recipe.spec import Sampling
 from publisher.runtime.pipeline_parts import denoiser_of
 from publisher.runtime.pipelines import own_arguments
@@ -71,9 +73,20 @@ def size_for(image: Image.Image, native: tuple[int, int]) -> tuple[int, int]:
     return width, height
 
 
+def _defaults(pipeline: Any) -> dict[str, Any]:
+    """The default of each argument of its call. A ControlNet pipeline gets the plain one's."""
+    name = type(pipeline).__name__
+    plain = (each.by_task[task] for each in PIPELINES for task, own in each.controlled.items() if own == name)
+    calls = (pipeline.__call__, *(getattr(diffusers, each).__call__ for each in plain))
+    own, *others = (
+        {key: each.default for key, each in inspect.signature(call).parameters.items()} for call in calls
+    )
+    return {key: (others or [own])[0].get(key, default) for key, default in own.items()}
+
+
 def arguments_for(pipeline: Any, request: Request) -> dict[str, Any]:
     """The call that the request stands for, with every default spelled out."""
-    parameters = inspect.signature(pipeline.__call__).parameters
+    defaults = _defaults(pipeline)
     size, picture = request.size, request.image or next((control.image for control in request.controls), None)
     if size is None:
         size = size_for(picture, native_size(pipeline)) if picture else native_size(pipeline)
@@ -84,7 +97,7 @@ def arguments_for(pipeline: Any, request: Request) -> dict[str, Any]:
         "generator": request.generators(),
         "num_inference_steps": request.steps,
         "guidance_scale": request.guidance,
-        "strength": request.strength,
+        "strength": request.strength or defaults.get("strength"),
         "width": size[0],
         "height": size[1],
         "image": request.image and request.image.resize(size, Image.Resampling.LANCZOS),
@@ -99,9 +112,7 @@ def arguments_for(pipeline: Any, request: Request) -> dict[str, Any]:
         given["controlnet_conditioning_scale"] = [float(control.scale) for control in request.controls]
     given |= own_arguments(pipeline, given)
     arguments = {
-        name: parameters[name].default if value is None else value
-        for name, value in given.items()
-        if name in parameters
+        name: defaults[name] if value is None else value for name, value in given.items() if name in defaults
     }
     if arguments["num_inference_steps"] * arguments.get("strength", 1) < 1:
         raise PublisherError("The strength leaves no step to run. Raise --strength or --steps.")

@@ -20,7 +20,7 @@ from publisher.runtime.drawing import Request, arguments_for, call
 from publisher.runtime.image_files import keep_unmasked, picture_of
 from publisher.runtime.models import Model
 from publisher.runtime.pipeline_parts import denoiser_of
-from publisher.runtime.pipelines import Choices, assemble
+from publisher.runtime.pipelines import Choices, assemble, pools_residuals
 from publisher.runtime.profiling import Profile, add_to_profile
 from publisher.runtime.scheduling import config_of, continuing
 
@@ -126,7 +126,10 @@ def generate(
     task, controls = _task_of(request, model), [control.name for control in request.controls]
     refiner_task: Task = "inpainting" if request.mask else "image-to-image"
     require_task(model.manifest, task, model.held, controls)
-    asked_size, request = request.size, _fit(request, model)
+    # If the first ControlNet pools, diffusers runs all the others in guess mode.
+    steering = sorted(request.controls, key=lambda control: pools_residuals(model, control.name))
+    controls = [control.name for control in steering]
+    asked_size, request = request.size, _fit(replace(request, controls=tuple(steering)), model)
     if refiner:
         pipelines = pipelines_for(model.manifest)
         if not (pipelines and pipelines.has_refiner and pipelines is pipelines_for(refiner.manifest)):

@@ -20,7 +20,7 @@ from publisher.checkpoint import SAMPLING_FILE, SCHEDULER_FILE
 from publisher.errors import PublisherError
 from publisher.families.components import TOKENIZER_OF, control_component, network_of, role_of, slot_of
 from publisher.families.family import Task
-from publisher.families.slots import SAFETY_CHECKER
+from publisher.families.slots import SAFETY_CHECKER, VAE
 from publisher.networks.graph_module import MASKED_ENCODER
 from publisher.networks.kinds import kind_of
 from publisher.recipe.spec import Sampling, few_step_sampling
@@ -138,6 +138,13 @@ def graph_modules(model: Model, components: Mapping[str, GraphRunner]) -> dict[s
     return modules
 
 
+def pools_residuals(model: Model, control: str) -> bool:
+    """Whether the named ControlNet averages its results over the picture, as shuffle does."""
+    return bool(
+        _read_json(model.folder / control_component(control) / "config.json").get("global_pool_conditions")
+    )
+
+
 def with_controlnets(parts: Mapping[str, Any], controls: str | Sequence[str]) -> dict[str, Any]:
     """The parts with these ControlNets as a pipeline takes them. For a list, its calls take lists too."""
     if isinstance(controls, str):
@@ -193,6 +200,11 @@ def assemble(
     if SAFETY_CHECKER.name in parts:
         config = _read_json(folder / "feature_extractor" / "preprocessor_config.json")
         parts["feature_extractor"] = transformers.CLIPImageProcessorPil.from_dict(config)
+    if controls and task == "inpainting" and parts[VAE.name].config.get("latents_mean"):
+        raise PublisherError(
+            "With a ControlNet, diffusers' inpainting ignores how this model normalizes its latents, and the "
+            "colours would be wrong. Inpaint without it."
+        )
     parts = with_controlnets(parts, controls) if controls else parts
     pipeline_class = with_own_settings(diffusers_class(model.manifest, task, controlled=bool(controls)))
     pipeline = construct(pipeline_class, _read_json(folder / "model_index.json"), parts)

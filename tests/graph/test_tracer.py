@@ -29,7 +29,7 @@ def written_through_a_view(x):
 
 def written_through_dropout(x):
     x = x + 1
-    F.dropout(x, training=False).mul_(2)
+    F.dropout(x, training=False).type_as(x).mul_(2)
     return x
 
 

@@ -407,3 +407,35 @@ def test_the_cards_snippets_run(steered, generate, tmp_path):
     exec(code.replace("image=control", "image=control, num_inference_steps=2"), {})
     with Image.open("picture.png") as picture:
         assert picture.size == SIZE
+
+
+def test_a_pooling_controlnet_changes_no_other_whatever_the_order(tiny, controlnet, tmp_path, generate):
+    pooling, edges = controlnet("sd15", global_pool_conditions=True), controlnet("sd15", 6)
+    nets = {"a": {"path": str(pooling)}, "b": {"path": str(edges)}}
+    artifact = build(tmp_path, tiny("sd15"), controlnets=nets, safety_checker=False)
+    (expected,) = draw(theirs(tiny("sd15"), [edges, pooling]), image=[EDGES, POSE])
+    for first, second in (("a=pose.png", "b=edges.png"), ("b=edges.png", "a=pose.png")):
+        assert psnr(generate(artifact, "--control", first, "--control", second), expected) > SAME_IN_FP32
+
+
+@pytest.mark.parametrize("options", [["--steps", 7], ["--mask", "mask.png"]])
+def test_at_scale_0_it_draws_as_without_and_so_has_the_same_defaults(steered, generate, options):
+    plain = generate(steered("sdxl-base"), "--image", "photo.png", *options)
+    unsteered = ["--control", "canny=edges.png", "--control-scale", 0]
+    picture = generate(steered("sdxl-base"), "--image", "photo.png", *options, *unsteered)
+    assert psnr(picture, plain) > SAME_IN_FP32
+    assert all(picture.text[name] == plain.text[name] for name in ("strength", "guidance"))
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "message"),
+    [
+        ("sd15", {"unet": {"time_cond_proj_dim": 8}}, "draws an LCM only from text"),
+        ("sdxl-base", {"vae": {"latents_mean": [1] * 4, "latents_std": [2] * 4}}, "colours would be wrong"),
+    ],
+)
+def test_what_diffusers_cannot_inpaint_with_one_is_refused(controlnet, tmp_path, family, config, message):
+    source = models.make_pipeline(family, tmp_path / "source", safety_checker=False, **config)
+    artifact = build(tmp_path, source, check="none", controlnets={"a": {"path": str(controlnet(family))}})
+    with pytest.raises(PublisherError, match=message):
+        publisher.load_pipeline(artifact, task="inpainting", controlnets="a")

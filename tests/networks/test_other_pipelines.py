@@ -8,6 +8,7 @@ from PIL import Image
 
 import publisher
 from publisher.cli.main import main
+from publisher.errors import SourceError
 from tests import models
 from tests.building import build, graph_of, manifest_of
 from tests.drawing import (
@@ -111,3 +112,8 @@ def test_playground_is_checked_and_draws_diffusers_picture(tmp_path, generate):
     assert generate(artifact, "--guidance", 3).exit_code == 0
     with Image.open("out.png") as picture:
         assert psnr(picture, draw(torch_pipeline(source), guidance_scale=3)[0]) > SAME_IN_FP32
+
+
+def test_an_editing_model_refuses_a_tiny_autoencoder(editor, tmp_path):
+    with pytest.raises(SourceError, match="takes its picture as unscaled latents"):
+        build(tmp_path, editor, vae={"path": str(models.make_tiny_autoencoder(tmp_path / "small"))})

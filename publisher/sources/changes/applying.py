@@ -89,6 +89,7 @@ def _without_unread_damage(networks: dict[str, Network], blueprint: Blueprint) -
 def with_changes(recipe: Recipe, lineage: Lineage, draft: Draft) -> Checkpoint:
     blueprint = draft.blueprint
     _swap_networks(recipe, lineage, draft)
+    swaps.require_usable_vae(blueprint)
     networks, architecture = draft.networks, draft.checked_family().architecture
     loras = [
         (read_lora(locate(lora, applied.origin)), lora.scale)

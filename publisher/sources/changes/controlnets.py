@@ -107,6 +107,8 @@ def read_controlnet(place: Place, blueprint: Blueprint) -> Network:
         raise SourceError(
             f"The source is made for {blueprint.task}, which diffusers does not do with a ControlNet."
         )
+    if blueprint.task != "text-to-image" and blueprint.settings(blueprint.denoiser).time_cond_proj_dim:
+        raise SourceError("With a ControlNet, diffusers draws an LCM only from text, which this one cannot.")
     if model_files.is_pipeline(place):
         raise SourceError(
             f"`controlnets` names {place}, which is a whole pipeline. Name a ControlNet's own folder."

@@ -55,9 +55,22 @@ def _require_space(place: Place, found: LatentSpace | None, wanted: LatentSpace)
         )
 
 
-def _takes_scaled_latents(class_name: str, config: Config) -> bool:
-    """A tiny autoencoder does. It has no scale of its own that could show which models it is for."""
-    return bool(settings_of(class_name, config).scaling_factor == 1)
+def _is_tiny(class_name: str) -> bool:
+    """Such an autoencoder takes scaled latents, and has no scale that could show which models it is for."""
+    return bool(settings_of(class_name, {}).scaling_factor == 1)
+
+
+def require_usable_vae(blueprint: Blueprint) -> None:
+    """Refuse a tiny autoencoder where the denoiser's latents are not scaled as it expects."""
+    if _is_tiny(blueprint.class_of("vae")) and blueprint.task == "editing":
+        raise SourceError(
+            "An editing model takes its picture as unscaled latents, which a tiny autoencoder does not give. "
+            "Name a full VAE in `vae`."
+        )
+    if _is_tiny(blueprint.class_of("vae")) and blueprint.configs.get("vae", {}).get("latents_mean"):
+        raise SourceError(
+            "The UNet normalizes its latents, as no tiny autoencoder does. Name a full VAE in `vae`."
+        )
 
 
 def _require_fitting_tiny(place: Place, original: Config, space: LatentSpace) -> None:
@@ -90,10 +103,10 @@ def swapped_vae(place: Place, blueprint: Blueprint) -> Network:
         vae = replace(vae, config=vae.config | {key: original.get(key) for key in _LATENT_STATISTICS})
     theirs, ours = settings_of(vae.class_name, vae.config), settings_of(blueprint.class_of("vae"), original)
     wanted = {"latent_channels": blueprint.settings(blueprint.denoiser).out_channels}
-    if _takes_scaled_latents(vae.class_name, vae.config):
+    if _is_tiny(vae.class_name):
         _require_fitting_tiny(place, original, space)
     else:
-        is_known = original and not _takes_scaled_latents(blueprint.class_of("vae"), original)
+        is_known = original and not _is_tiny(blueprint.class_of("vae"))
         wanted["scaling_factor"] = (ours if is_known else space).scaling_factor
     for field, value in wanted.items():
         if getattr(theirs, field) != value:
