@@ -185,9 +185,9 @@ def test_a_variant_passes_every_check_and_draws_in_slices(tiny, tmp_path, monkey
 def test_slices_run_on_the_weights_that_ship(tiny, tmp_path, monkeypatch, variant, file):
     write = variant_build.VariantBuild.write
 
-    def damaging(job, spec):
-        written = write(job, spec)
-        path = written.stored.folder / file
+    def damaging(build, specs):
+        written = write(build, specs)
+        path, _ = written[0].files[file]
         data = path.read_bytes()
         middle = len(data) // 2 // 4 * 4
         path.chmod(0o644)

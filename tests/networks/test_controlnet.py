@@ -129,7 +129,15 @@ def test_from_a_picture_and_inpainting(tiny, controlnet, steered, generate, fami
     assert psnr(generate(steered(family), *options), expected) > SAME_IN_FP32
 
     inpainting = theirs(tiny(family), controlnet(family), "Inpaint")
-    (drawn,) = draw(inpainting, strength=0.7, mask_image=mask(*SIZE), width=SIZE[0], height=SIZE[1], **start)
+    (drawn,) = draw(
+        inpainting,
+        strength=0.7,
+        guidance_scale=7.5,
+        mask_image=mask(*SIZE),
+        width=SIZE[0],
+        height=SIZE[1],
+        **start,
+    )
     expected = np.where(np.asarray(mask(*SIZE))[..., None], drawn, start["image"])
     assert psnr(generate(steered(family), *options, "--mask", "mask.png"), expected) > SAME_IN_FP32
 

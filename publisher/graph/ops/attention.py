@@ -17,6 +17,8 @@ from publisher.graph.tracing.tracer import Tracer
 
 # From [batch, heads, length, head size] to [batch, length, heads, head size], and back.
 _SWAP = (0, 2, 1, 3)
+# A causal mask grows with the square of its length. A longer one is made at run time.
+_LONGEST_STORED_MASK = 512
 
 
 def _causal_mask(tracer: Tracer, length: Extent, longest: int, dtype: ir.DataType) -> Operand:
@@ -53,7 +55,7 @@ def attention(
     if scale is not None and not math.isclose(scale, head**-0.5):
         attributes["scale"] = float(scale)
     longest = tracer.sizes.largest(length)
-    if is_causal and longest and "CausalAttention" not in tracer.fused:
+    if is_causal and longest and longest <= _LONGEST_STORED_MASK and "CausalAttention" not in tracer.fused:
         attn_mask = _causal_mask(tracer, length, longest, dtype)
     elif is_causal:
         attributes["unidirectional"] = 1

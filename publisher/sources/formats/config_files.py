@@ -4,8 +4,9 @@ import json
 import re
 from typing import Any
 
+from publisher.errors import SourceError
 from publisher.networks.config_fields import require_valid
-from publisher.networks.kinds import kind_of
+from publisher.networks.kinds import all_kinds, kind_of
 from publisher.schedulers import Config
 from publisher.sources.locations.places import Place
 
@@ -48,6 +49,9 @@ def read_network_config(file: Place, class_name: str) -> Config:
     config = {
         key: value for key, value in kind.own_config(read_config(file)).items() if key not in _CALL_OPTIONS
     }
+    stated = config.get("_class_name")
+    if any(stated in other.classes for other in all_kinds() if other is not kind):
+        raise SourceError(f"{file} has a wrong _class_name: it is {stated}, where {class_name} is expected.")
     if not _VERSION.fullmatch(str(config.get("_diffusers_version"))):
         config.pop("_diffusers_version", None)
     require_valid(kind.fields, config, str(file))
