@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks.measuring import PUBLISHER, Graph, Measure, Row, loads, measure, median, steps
 from benchmarks.recipes import write_recipe
+from publisher.artifact.disk import chunks_of
 from tests.hub import Hub
 
 _EXPORT = (
@@ -28,6 +29,14 @@ _VARIANTS = {
 }
 
 
+def _in_file_cache(folder: Path) -> Path:
+    """Read the folder once. Whichever rival came first would otherwise pay for the disk alone."""
+    for file in filter(Path.is_file, folder.rglob("*")):
+        for _ in chunks_of(file):
+            pass
+    return folder
+
+
 @dataclass
 class Suite:
     sd15: Path
@@ -43,7 +52,7 @@ class Suite:
             shutil.rmtree(self.work / name, ignore_errors=True)
 
     def _recipe(self, source: Path) -> Path:
-        return write_recipe(self.work, {"path": str(source)}, _VARIANTS)
+        return write_recipe(self.work, {"path": str(_in_file_cache(source))}, _VARIANTS)
 
     def _ours(self, *arguments: object, **environment: object) -> Measure:
         return measure(PUBLISHER, *arguments, PUBLISHER_CACHE=self.work / "cache", **environment)
@@ -56,7 +65,9 @@ class Suite:
         return self._ours("build", recipe, "--variant", tag, "--check", check, "-o", self.work / "ours")
 
     def _export(self) -> Measure:
-        self._exported = self._exported or measure(self.peer, "-c", _EXPORT, self.sd15, self.work / "optimum")
+        self._exported = self._exported or measure(
+            self.peer, "-c", _EXPORT, _in_file_cache(self.sd15), self.work / "optimum"
+        )
         return self._exported
 
     def _optimize(self) -> Measure:
@@ -91,7 +102,15 @@ class Suite:
         yield Row("cold fp32 build from Python, no checks", api, self._export(), plain, "2.5x")
 
     def checked(self) -> Iterator[Row]:
-        command = ("export", "onnx", "-m", self.sd15, "--task", "text-to-image", self.work / "validated")
+        command = (
+            "export",
+            "onnx",
+            "-m",
+            _in_file_cache(self.sd15),
+            "--task",
+            "text-to-image",
+            self.work / "validated",
+        )
         peer = measure(self.peer.with_name("optimum-cli"), *command)
         self._clear("validated")
         yield Row(

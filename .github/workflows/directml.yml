@@ -6,7 +6,7 @@ on:
   workflow_dispatch:
   push:
     branches: [main]
-    paths: [publisher/graph/**, publisher/targets/**, publisher/runtime/**, .github/workflows/directml.yml]
+    paths: [publisher/graph/**, publisher/networks/**, publisher/targets/**, publisher/runtime/**, .github/workflows/directml.yml]
 
 permissions:
   contents: read

@@ -28,7 +28,7 @@ FREE_PRIVATE_STORAGE = 100 * 10**9
 _TOKENIZER_FILES = ("merges.txt", "special_tokens_map.json", "tokenizer_config.json", "vocab.json")
 # Peak memory in bytes, from the builds in docs/benchmarks.md.
 _UNCHECKED_MEMORY = 1.1e9
-# Graphs run in slices. What still grows with a network is the freed memory that torch's run of it leaves.
+# Graphs run in slices, so little grows with a network. The second figure leaves room for what may.
 _CHECKS_MEMORY = 1e9
 _CHECKS_BYTES_PER_PARAMETER = 0.9
 # More where a slice's weights are converted for the CPU, and for the activations of a large picture.
