@@ -49,3 +49,16 @@ def tiny(tmp_path_factory):
         return models.make_vae(folder) if family == "vae" else models.make_pipeline(family, folder)
 
     return folder_of
+
+
+@pytest.fixture(scope="session")
+def controlnet(tmp_path_factory):
+    """`controlnet(family)` is the folder of a tiny ControlNet. Keywords override its config."""
+
+    @functools.cache
+    def folder_of(family, seed=5, **config):
+        from tests import models
+
+        return models.make_controlnet(family, tmp_path_factory.mktemp("controlnet") / "net", seed, **config)
+
+    return folder_of

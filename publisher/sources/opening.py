@@ -12,7 +12,7 @@ from publisher.families.known import FAMILIES
 from publisher.families.slots import CONTROLNETS, VAE
 from publisher.networks.kinds import settings_of
 from publisher.recipe.spec import Recipe
-from publisher.sources.changes import swaps
+from publisher.sources.changes import vae_swap
 from publisher.sources.changes.applying import checkpoint_fields, with_changes
 from publisher.sources.changes.draft import Draft
 from publisher.sources.formats import detection, diffusers_folder, onnx_pipeline
@@ -152,7 +152,7 @@ def _from_single_file(recipe: Recipe, lineage: Lineage, place: Place) -> Checkpo
     beside = model_files.web_ui_vae(place) if "vae" in wanted else None
     networks = file.networks(blueprint, wanted - {"vae"} if beside else wanted, ema=source.ema)
     if beside:
-        networks["vae"] = swaps.swapped_vae(beside, blueprint)
+        networks["vae"] = vae_swap.swapped_vae(beside, blueprint)
         blueprint.notes.append(f"Its VAE is {beside.path.name}, which lies beside it, as in web UIs.")
     if config_folder:
         # A folder made for this model knows its size better than metadata does.

@@ -9,7 +9,7 @@ from publisher.errors import SourceError
 from publisher.families.components import control_component
 from publisher.families.slots import CONTROLNETS, TEXT_ENCODER
 from publisher.recipe.spec import Recipe
-from publisher.sources.changes import embeddings, sampling, swaps, text_layers
+from publisher.sources.changes import embeddings, sampling, text_layers, unet_swap, vae_swap
 from publisher.sources.changes.controlnets import read_controlnet
 from publisher.sources.changes.draft import Draft
 from publisher.sources.changes.lora import with_loras
@@ -30,7 +30,7 @@ def _swap_networks(recipe: Recipe, lineage: Lineage, draft: Draft) -> None:
     blueprint, networks, wanted = draft.blueprint, draft.networks, model_files.networks_wanted(recipe)
     if recipe.unet and lineage.unet:
         place = locate(recipe.unet, lineage.unet, ["unet"])
-        unet, draft.said = swaps.swapped_unet(place, blueprint, draft.said)
+        unet, draft.said = unet_swap.swapped_unet(place, blueprint, draft.said)
         networks |= {"unet": unet} if "unet" in wanted else {}
     if latents := draft.said.latents:
         if not blueprint.pipelines.normalizes_latents:
@@ -41,7 +41,7 @@ def _swap_networks(recipe: Recipe, lineage: Lineage, draft: Draft) -> None:
         if "vae" in networks:
             networks["vae"] = replace(networks["vae"], config=blueprint.configs["vae"])
     if recipe.vae and lineage.vae and "vae" in wanted:
-        networks["vae"] = vae = swaps.swapped_vae(locate(recipe.vae, lineage.vae, ["vae"]), blueprint)
+        networks["vae"] = vae = vae_swap.swapped_vae(locate(recipe.vae, lineage.vae, ["vae"]), blueprint)
         blueprint.index["vae"], blueprint.configs["vae"] = index_entry(vae.class_name), vae.config
 
 
@@ -89,7 +89,7 @@ def _without_unread_damage(networks: dict[str, Network], blueprint: Blueprint) -
 def with_changes(recipe: Recipe, lineage: Lineage, draft: Draft) -> Checkpoint:
     blueprint = draft.blueprint
     _swap_networks(recipe, lineage, draft)
-    swaps.require_usable_vae(blueprint)
+    vae_swap.require_usable_vae(blueprint)
     networks, architecture = draft.networks, draft.checked_family().architecture
     loras = [
         (read_lora(locate(lora, applied.origin)), lora.scale)
