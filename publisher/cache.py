@@ -52,10 +52,15 @@ def entry_lock(path: Path) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def write_entry(path: Path) -> Iterator[BinaryIO]:
-    """Other processes see the whole file or none. The next writer takes over what a killed one left."""
-    partial = path.with_name(f"{path.name}.partial")
-    with entry_lock(path):
+def write_entry(path: Path, scratch: Path | None = None) -> Iterator[BinaryIO]:
+    """Write a file so that other processes see all of it or none.
+
+    It is first written beside `scratch`, by default the path itself. The next writer with that `scratch`
+    takes over what a killed one left.
+    """
+    scratch = scratch or path
+    partial = scratch.with_name(f"{scratch.name}.partial")
+    with entry_lock(scratch):
         try:
             with partial.open("wb") as file:
                 yield file

@@ -1,6 +1,7 @@
 """Keeps small results in the cache, each with a checksum: templates, verdicts, hashes and listings."""
 
 import os
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
@@ -11,6 +12,10 @@ from pydantic import BaseModel, ValidationError
 from publisher.cache import Staleness, cache_area, cache_root, write_entry
 
 Result = TypeVar("Result", bound=BaseModel)
+# One for each area, because the key that a killed command was writing may never be written again.
+_SCRATCH = "0" * 32
+# Threads would otherwise poll for the scratch file's lock.
+_writing = threading.Lock()
 
 
 def recall(area: str, key: str, kind: type[Result]) -> Result | None:
@@ -32,7 +37,7 @@ def recall(area: str, key: str, kind: type[Result]) -> Result | None:
 def remember(area: str, key: str, result: Result) -> Result:
     """Store the result under the key, all at once, and give it back."""
     data = result.model_dump_json().encode()
-    with write_entry(cache_area(area) / key) as file:
+    with _writing, write_entry(cache_area(area) / key, cache_area(area) / _SCRATCH) as file:
         file.write(xxhash.xxh3_128_hexdigest(data).encode() + b"\n" + data)
     return result
 
