@@ -1,6 +1,8 @@
 """What the components of one variant have in common, and the writing of their files."""
 
-from collections.abc import Mapping, Sequence
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -41,9 +43,21 @@ class WrittenGraph:
     files: dict[str, tuple[Path, FileEntry]]
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Importing torch and tracing make many lasting objects, which Python would go over time and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def template_of(spec: GraphSpec, is_stale: Staleness) -> Template:
     def trace() -> Template:
-        with events.step(f"Tracing {spec.component}"):
+        with events.step(f"Tracing {spec.component}"), _collector_paused():
             from publisher.networks.templates import trace_template
 
             return trace_template(spec)
