@@ -36,6 +36,8 @@ Tensors = dict[str, StoredTensor]
 class Geometry:
     """What a graph must know of the networks around it, from their configs, whether they are built or not.
 
+    `prompt_length` is the tokens that CLIP reads, and `long_prompt_length` those that T5 or Qwen3 is given;
+    each is 0 in a pipeline that has no such encoder.
     `pooled_width` is that of the prompt's pooled embedding, where the denoiser takes one. `rows_per_picture`
     counts the passes of one guided step, which run as one batch. A lone VAE has only the first field.
     """
@@ -45,6 +47,7 @@ class Geometry:
     reads_hidden_states: bool = False
     pooled_width: int | None = None
     rows_per_picture: int = 0
+    long_prompt_length: int = 0
 
 
 @dataclass(frozen=True)

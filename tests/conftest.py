@@ -43,9 +43,11 @@ def tiny(tmp_path_factory):
 
     @functools.cache
     def folder_of(family):
-        from tests import models
+        from tests import models, transformer_models
 
         folder = tmp_path_factory.mktemp("tiny") / family
+        if family in transformer_models.PIPELINES:
+            return transformer_models.make_pipeline(family, folder)
         return models.make_vae(folder) if family == "vae" else models.make_pipeline(family, folder)
 
     return folder_of

@@ -176,29 +176,37 @@ def write_json(path, value):
     path.write_text(json.dumps(value, indent=2), encoding="utf-8")
 
 
-def _seeded_weights(make_module, generator):
+def seeded_weights(make_module, generator):
     """Activations stay near 1, and no two tensors are equal, so a misplaced one changes the output."""
     with torch.device("meta"):
         module = make_module()
     weights = {}
-    for name, parameter in module.named_parameters():
+    stored = module.state_dict()
+    buffers = {name: each for name, each in module.named_buffers() if name in stored}
+    for name, parameter in [*module.named_parameters(), *buffers.items()]:
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.ndim > 1:
+        if name in buffers:
+            weights[name] = (noise.abs() + 0.5 if name.endswith("var") else noise / 2).to(parameter.dtype)
+        elif parameter.ndim > 1:
             weights[name] = noise / parameter[0].numel() ** 0.5
         else:
             weights[name] = noise / 20 + (1 if name.endswith(("weight", "_weights")) else 0)
     return weights
 
 
-def _save(folder, config, file_name, weights, dtype):
+def save_model(folder, config, file_name, weights, dtype):
     write_json(folder / "config.json", config)
-    save_file({name: t.to(dtype) for name, t in weights.items()}, folder / file_name, {"format": "pt"})
+    save_file(
+        {name: t.to(dtype) if t.is_floating_point() else t for name, t in weights.items()},
+        folder / file_name,
+        {"format": "pt"},
+    )
 
 
-def _write_diffusers_model(folder, config, generator, dtype):
+def write_diffusers_model(folder, config, generator, dtype):
     model_class = getattr(diffusers, config["_class_name"])
-    weights = _seeded_weights(lambda: model_class.from_config(config), generator)
-    _save(folder, config | {"_diffusers_version": "0.19.0"}, DIFFUSERS_WEIGHTS, weights, dtype)
+    weights = seeded_weights(lambda: model_class.from_config(config), generator)
+    save_model(folder, config | {"_diffusers_version": "0.19.0"}, DIFFUSERS_WEIGHTS, weights, dtype)
 
 
 def _nested(weights, prefix, outside):
@@ -206,20 +214,20 @@ def _nested(weights, prefix, outside):
     return {name if name.startswith(outside) else prefix + name: t for name, t in weights.items()}
 
 
-def _write_text_encoder(folder, config, generator, dtype):
+def write_text_encoder(folder, config, generator, dtype):
     model_class = getattr(transformers, config["architectures"][0])
-    weights = _seeded_weights(lambda: model_class(transformers.CLIPTextConfig.from_dict(config)), generator)
-    _save(folder, config, "model.safetensors", _nested(weights, "text_model.", "text_"), dtype)
+    weights = seeded_weights(lambda: model_class(transformers.CLIPTextConfig.from_dict(config)), generator)
+    save_model(folder, config, "model.safetensors", _nested(weights, "text_model.", "text_"), dtype)
 
 
 def _write_safety_checker(folder, generator, dtype):
     config = transformers.CLIPConfig.from_dict(dict(SAFETY_CHECKER))
-    weights = _seeded_weights(lambda: StableDiffusionSafetyChecker(config), generator)
+    weights = seeded_weights(lambda: StableDiffusionSafetyChecker(config), generator)
     outside = ("vision_model.vision_model.", "visual_", "concept_", "special_")
-    _save(folder, SAFETY_CHECKER, "model.safetensors", _nested(weights, "vision_model.", outside), dtype)
+    save_model(folder, SAFETY_CHECKER, "model.safetensors", _nested(weights, "vision_model.", outside), dtype)
 
 
-def _write_tokenizer(folder, pad_token):
+def write_tokenizer(folder, pad_token):
     tokens = {"bos_token": START, "eos_token": END, "unk_token": END, "pad_token": END}
     config = {"tokenizer_class": "CLIPTokenizer", "model_max_length": 77, "do_lower_case": True}
     write_json(folder / "tokenizer_config.json", config | tokens)
@@ -231,7 +239,7 @@ def _write_tokenizer(folder, pad_token):
 
 def make_vae(folder, seed=0, *, dtype=torch.float32, **config):
     """Write a lone VAE; keywords override its config."""
-    _write_diffusers_model(folder, VAE | config, torch.Generator().manual_seed(seed), dtype)
+    write_diffusers_model(folder, VAE | config, torch.Generator().manual_seed(seed), dtype)
     return folder
 
 
@@ -249,13 +257,13 @@ def make_pipeline(family, folder, seed=0, *, dtype=torch.float32, unet=None, vae
         "vae": ["diffusers", "AutoencoderKL"],
     }
     write_json(folder / "scheduler" / "scheduler_config.json", scheduler)
-    _write_diffusers_model(folder / "unet", UNETS[family] | (unet or {}), generator, dtype)
+    write_diffusers_model(folder / "unet", UNETS[family] | (unet or {}), generator, dtype)
     vae_config = VAE | (_XL_VAE if family.startswith("sdxl") else {}) | (vae or {})
-    _write_diffusers_model(folder / "vae", vae_config, generator, dtype)
+    write_diffusers_model(folder / "vae", vae_config, generator, dtype)
     for name, config in TEXT_ENCODERS[family].items():
         tokenizer = name.replace("text_encoder", "tokenizer")
-        _write_text_encoder(folder / name, config, generator, dtype)
-        _write_tokenizer(folder / tokenizer, END if config is _CLIP else "!")
+        write_text_encoder(folder / name, config, generator, dtype)
+        write_tokenizer(folder / tokenizer, END if config is _CLIP else "!")
         index[name] = ["transformers", config["architectures"][0]]
         index[tokenizer] = ["transformers", "CLIPTokenizer"]
     if family == "sd15" if safety_checker is None else safety_checker:
@@ -276,12 +284,12 @@ def make_controlnet(family, folder, seed=5, **overrides):
         "in_channels": 4,
         "conditioning_embedding_out_channels": [4, 8, 8, 16],
     }
-    _write_diffusers_model(folder, config | overrides, torch.Generator().manual_seed(seed), torch.float32)
+    write_diffusers_model(folder, config | overrides, torch.Generator().manual_seed(seed), torch.float32)
     return folder
 
 
 def make_tiny_autoencoder(folder, seed=9, **config):
     """Write a TAESD. With no keywords it has the real one's size, as a lone file must."""
     config = {"_class_name": "AutoencoderTiny"} | config
-    _write_diffusers_model(folder, config, torch.Generator().manual_seed(seed), torch.float32)
+    write_diffusers_model(folder, config, torch.Generator().manual_seed(seed), torch.float32)
     return folder

@@ -31,6 +31,10 @@ class Pipelines:
     has_refiner: bool = False
     # The tasks whose pipelines mend an old scheduler's config as they load it.
     repairs_scheduler: tuple[Task, ...] = ()
+    # Whether its denoiser is a transformer that was trained by flow matching.
+    matches_flow: bool = False
+    # The hidden states that it reads of a language model. 0 is the embeddings, and -1 the last.
+    text_layers: tuple[int, ...] = ()
 
     @property
     def tasks(self) -> dict[str, Task]:
@@ -51,9 +55,9 @@ class LatentSpace:
     repo: str
     pixels_per_latent: int
     scaling_factor: float
-    post_quant_conv: tuple[float, ...]
+    post_quant_conv: tuple[float, ...] = ()
     # The name of its official tiny autoencoder, and the SHA-256 of that one's weights.
-    tiny: tuple[str, str]
+    tiny: tuple[str, str] = ("", "")
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,8 @@ class Architecture:
     clip_skip: int
     # The bytes of its single files, where they are not just two or four for each parameter.
     file_sizes: tuple[float, ...] = ()
+    # The tokens that its pipelines give T5 or Qwen3. `prompt_length` is CLIP's, and 0 without one.
+    long_prompt_length: int = 0
 
 
 @dataclass(frozen=True)
@@ -93,3 +99,9 @@ class Family:
     license: str
     marks: Mapping[str, object] | None
     files: tuple[str, ...]
+    # With `license: other`, the name and the page of its licence.
+    license_name: str | None = None
+    license_link: str | None = None
+    # Whether its repository asks people to accept its terms first.
+    is_gated: bool = False
+    is_non_commercial: bool = False

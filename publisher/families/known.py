@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 
-from publisher.families import sd1, sd2, sdxl
+from publisher.families import flux1, flux2, sd1, sd2, sd3, sdxl, z_image
 from publisher.families.family import Family, Pipelines
 
-FAMILIES = {family.name: family for family in (*sd1.FAMILIES, *sd2.FAMILIES, *sdxl.FAMILIES)}
+FAMILIES = {
+    family.name: family for each in (sd1, sd2, sdxl, sd3, flux1, flux2, z_image) for family in each.FAMILIES
+}
 ARCHITECTURES = {family.architecture.name: family.architecture for family in FAMILIES.values()}
 PIPELINES = list({each.pipelines.hub_tag: each.pipelines for each in ARCHITECTURES.values()}.values())
 FAMILY_BY_SHA256 = {sha256: family.name for family in FAMILIES.values() for sha256 in family.files}

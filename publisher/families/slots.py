@@ -25,19 +25,36 @@ class Slot:
 
 TEXT_ENCODER = Slot(
     "text_encoder",
-    ("CLIPTextModel", "CLIPTextModelWithProjection"),
+    ("CLIPTextModel", "CLIPTextModelWithProjection", "Qwen3ForCausalLM", "Qwen3Model"),
     {"text_encoder": "text_encoder"},
     tokenizer="tokenizer",
 )
 TEXT_ENCODER_2 = Slot(
     "text_encoder_2",
-    ("CLIPTextModelWithProjection",),
+    ("CLIPTextModelWithProjection", "T5EncoderModel"),
     {"text_encoder": "text_encoder_2"},
     tokenizer="tokenizer_2",
 )
+TEXT_ENCODER_3 = Slot(
+    "text_encoder_3", ("T5EncoderModel",), {"text_encoder": "text_encoder_3"}, tokenizer="tokenizer_3"
+)
 # Its second graph takes the ControlNets' residuals. OnnxStack looks for that one under `controlnet`.
 UNET = Slot("unet", ("UNet2DConditionModel",), {"denoiser": "unet", "controlled_denoiser": "controlnet"})
-VAE = Slot("vae", ("AutoencoderKL", "AutoencoderTiny"), {"encoder": "vae_encoder", "decoder": "vae_decoder"})
+TRANSFORMER = Slot(
+    "transformer",
+    (
+        "Flux2Transformer2DModel",
+        "ZImageTransformer2DModel",
+        "FluxTransformer2DModel",
+        "SD3Transformer2DModel",
+    ),
+    {"denoiser": "transformer"},
+)
+VAE = Slot(
+    "vae",
+    ("AutoencoderKL", "AutoencoderTiny", "AutoencoderKLFlux2"),
+    {"encoder": "vae_encoder", "decoder": "vae_decoder"},
+)
 SAFETY_CHECKER = Slot(
     "safety_checker", ("StableDiffusionSafetyChecker",), {"safety_checker": "safety_checker"}
 )
@@ -45,4 +62,7 @@ SAFETY_CHECKER = Slot(
 CONTROLNETS = Slot("controlnets", ("ControlNetModel",), {"control": "controlnet_"})
 
 # Those that a source can fill, in the order in which they are built and listed.
-SLOTS = {slot.name: slot for slot in (TEXT_ENCODER, TEXT_ENCODER_2, UNET, VAE, SAFETY_CHECKER)}
+SLOTS = {
+    slot.name: slot
+    for slot in (TEXT_ENCODER, TEXT_ENCODER_2, TEXT_ENCODER_3, UNET, TRANSFORMER, VAE, SAFETY_CHECKER)
+}

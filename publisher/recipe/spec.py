@@ -141,6 +141,10 @@ class Recipe(Resolved):
     license_link: str | None = None
     source: Source
     unet: Location | None = None
+    transformer: Location | None = None
+    text_encoder: Location | None = None
+    text_encoder_2: Location | None = None
+    text_encoder_3: Location | None = None
     vae: Location | None = None
     controlnets: dict[str, Location] = {}
     loras: tuple[Lora, ...] = ()

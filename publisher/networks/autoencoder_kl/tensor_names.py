@@ -18,7 +18,7 @@ _VAE_ATTENTION = {
     "proj_attn": "to_out.0",
 }
 # Tensors that files hold beside a network's own, and that drawing never needs.
-_VAE_TRAINING = ("loss.", "model_ema.", "discriminator.", "global_step", "epoch")
+_VAE_TRAINING = ("loss.", "model_ema.", "discriminator.", "global_step", "epoch", "bn.num_batches")
 
 
 def vae_tensors(stored: Tensors, config: Mapping[str, Any]) -> Tensors:

@@ -44,7 +44,7 @@ def index_entry(class_name: str) -> list[str]:
 
 def _likely_pipelines(index: Config, folder: Place) -> Pipelines:
     """For a class that has code of its own. Later families have the earlier ones' text encoders too."""
-    for pipelines in reversed(PIPELINES):
+    for pipelines in reversed([each for each in PIPELINES if not each.matches_flow]):
         encoder = pipelines.prompt_encoder.name
         if class_in(index, encoder) or (folder / encoder / model_files.CONFIG).is_file():
             return pipelines

@@ -1,0 +1,13 @@
+"""Stable Diffusion 3's transformer as a kind of network."""
+
+from publisher.networks.config_fields import public_fields
+from publisher.networks.kind import NetworkKind
+from publisher.networks.sd3_transformer.fields import Sd3Fields
+
+KIND = NetworkKind(
+    folder="sd3_transformer",
+    library="diffusers",
+    classes=("SD3Transformer2DModel",),
+    fields=Sd3Fields,
+    public_fields=public_fields(Sd3Fields),
+)
