@@ -2,6 +2,9 @@
 
 A scheduler's config holds two things. The noise schedule is how the model was trained, and every scheduler
 must keep it. The rest says how to step through that schedule, and is a matter of taste.
+
+A UNet learns to remove noise that was added by a schedule of betas or by EDM's. A transformer learns by flow
+matching: it follows a straight line from noise to picture. No scheduler serves both.
 """
 
 from collections.abc import Mapping
@@ -17,6 +20,8 @@ SPACINGS: tuple[str, ...] = get_args(Spacing)
 SIGMA_FLAGS = {name: f"use_{name}_sigmas" for name in ("karras", "exponential", "beta")}
 SIGMAS = ("normal", *SIGMA_FLAGS)
 BETA_SCHEDULES = ("linear", "scaled_linear", "squaredcos_cap_v2")
+# Of diffusers' schedulers for flow matching, only this one works in the pipelines of every such family.
+FLOW_CLASS = "FlowMatchEulerDiscreteScheduler"
 
 _DDPM_BETAS = {"beta_start": 0.0001, "beta_end": 0.02, "beta_schedule": "linear"}
 _LINEAR_BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "linear"}
@@ -37,8 +42,9 @@ class SchedulerError(PublisherError):
 class SchedulerClass:
     """What one of diffusers' classes can do.
 
-    `betas` is its default noise schedule, and None for an EDM schedule. A class without `spacing` always
-    starts at the noisiest timestep. `solvers` gives the valid values of some fields, the default first.
+    `betas` is its default noise schedule, and None for EDM and flow matching. A class without `spacing`
+    always starts at the noisiest timestep. `solvers` gives the valid values of some fields, the default
+    first.
     """
 
     betas: Mapping[str, Any] | None
@@ -64,6 +70,7 @@ CLASSES = {
     "EDMEulerScheduler": SchedulerClass(None, spacing=False, predicts_sample=False),
     "EulerAncestralDiscreteScheduler": SchedulerClass(_DDPM_BETAS, zero_snr=True, predicts_sample=False),
     "EulerDiscreteScheduler": SchedulerClass(_DDPM_BETAS, sigmas=True, zero_snr=True),
+    FLOW_CLASS: SchedulerClass(None, spacing=False, sigmas=True),
     "HeunDiscreteScheduler": SchedulerClass(_LINEAR_BETAS, sigmas=True),
     "KDPM2AncestralDiscreteScheduler": SchedulerClass(_LINEAR_BETAS, sigmas=True, predicts_sample=False),
     "KDPM2DiscreteScheduler": SchedulerClass(_LINEAR_BETAS, sigmas=True, predicts_sample=False),
@@ -82,11 +89,15 @@ CONSISTENCY_CLASSES = ("LCMScheduler", "TCDScheduler")
 
 @dataclass(frozen=True)
 class Scheduler:
-    """What a short name stands for. `edm_class` takes the place of `class_name` on an EDM noise schedule."""
+    """What a short name stands for.
+
+    `edm_class` takes the place of `class_name` on an EDM noise schedule, and `flow_class` in flow matching.
+    """
 
     class_name: str
     options: Mapping[str, Any] = field(default_factory=dict)
     edm_class: str | None = None
+    flow_class: str | None = None
 
 
 def _dpm(algorithm: str, order: int) -> Config:
@@ -106,7 +117,7 @@ SCHEDULERS = {
     "dpm++-sde": Scheduler("DPMSolverSinglestepScheduler", _dpm("sde-dpmsolver++", 2)),
     "dpm2": Scheduler("KDPM2DiscreteScheduler"),
     "dpm2-a": Scheduler("KDPM2AncestralDiscreteScheduler"),
-    "euler": Scheduler("EulerDiscreteScheduler", edm_class="EDMEulerScheduler"),
+    "euler": Scheduler("EulerDiscreteScheduler", edm_class="EDMEulerScheduler", flow_class=FLOW_CLASS),
     "euler-a": Scheduler("EulerAncestralDiscreteScheduler"),
     "heun": Scheduler("HeunDiscreteScheduler"),
     "lcm": Scheduler("LCMScheduler"),
@@ -128,6 +139,10 @@ def is_edm(config: Mapping[str, Any]) -> bool:
     return str(config.get("_class_name")).startswith("EDM")
 
 
+def is_flow(config: Mapping[str, Any]) -> bool:
+    return str(config.get("_class_name")).startswith("FlowMatch")
+
+
 def sigmas_of(config: Mapping[str, Any]) -> str:
     """How the noise levels of the steps are spread."""
     if is_edm(config):
@@ -143,7 +158,7 @@ def name_of(config: Mapping[str, Any]) -> str:
     matches = [
         name
         for name, scheduler in SCHEDULERS.items()
-        if config["_class_name"] in (scheduler.class_name, scheduler.edm_class)
+        if config["_class_name"] in (scheduler.class_name, scheduler.edm_class, scheduler.flow_class)
         and all(
             config.get(key, _dpm("dpmsolver++", 2)[key]) == value for key, value in scheduler.options.items()
         )
@@ -156,6 +171,8 @@ def name_of(config: Mapping[str, Any]) -> str:
 def _obstacle(config: Mapping[str, Any], scheduler: Scheduler) -> str | None:
     """What of the config's noise schedule the scheduler cannot keep."""
     kind = CLASSES[scheduler.class_name]
+    if is_flow(config):
+        return None if scheduler.flow_class else "flow matching"
     if is_edm(config):
         return None if scheduler.edm_class else "an EDM noise schedule"
     if config.get("rescale_betas_zero_snr") and not kind.zero_snr:
@@ -182,6 +199,9 @@ def _with_scheduler(config: Config, name: str) -> Config:
         raise SchedulerError(
             f"The model was trained with {obstacle}, which the scheduler {name} lacks. Choose from: {usable}."
         )
+    if is_flow(config):
+        # All the classes for flow matching give the noise schedule by the same fields.
+        return config | {"_class_name": scheduler.flow_class}
     class_name = scheduler.edm_class if is_edm(config) else scheduler.class_name
     if class_name == config["_class_name"]:
         return config | dict(scheduler.options)
@@ -223,7 +243,7 @@ def _with_spacing(config: Config, spacing: str) -> Config:
             f"The scheduler {name_of(config)} always starts at the noisiest timestep, and has no {spacing} "
             "spacing. Leave the spacing out."
         )
-    return config | {"timestep_spacing": spacing}
+    return config if is_flow(config) else config | {"timestep_spacing": spacing}
 
 
 def changed(

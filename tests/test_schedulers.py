@@ -19,6 +19,7 @@ ZERO_SNR = EULER | {
     "timestep_spacing": "trailing",
 }
 EDM = {"_class_name": "EDMDPMSolverMultistepScheduler", "sigma_max": 120.0, "sigma_data": 1.0}
+FLOW = {"_class_name": schedulers.FLOW_CLASS, "shift": 3.0, "use_dynamic_shifting": True}
 SOURCES = {
     "v-prediction": EULER | {"prediction_type": "v_prediction"},
     "sample": EULER | {"prediction_type": "sample"},
@@ -36,7 +37,7 @@ SOURCES = {
 }
 
 
-@pytest.mark.parametrize("class_name", CLASSES)
+@pytest.mark.parametrize("class_name", [name for name in CLASSES if name != schedulers.FLOW_CLASS])
 def test_the_table_says_what_each_class_takes(class_name):
     kind, parameters = (
         CLASSES[class_name],
@@ -128,6 +129,8 @@ def test_sigmas_outlive_a_change_where_they_can_and_a_solver_does_not():
         (EULER, "dpm++-karras", {"sigmas": "beta"}, "has karras sigmas, not beta"),
         (EDM, None, {"sigmas": "beta"}, "karras or exponential"),
         (EDM, "ddim", {}, r"EDM noise schedule.*Choose from: dpm\+\+, dpm\+\+-2m-sde, euler\."),
+        (FLOW, "dpm++", {}, r"flow matching.*Choose from: euler\."),
+        (FLOW, None, {"spacing": "leading"}, "has no leading spacing"),
         (ZERO_SNR, "heun", {}, "zero terminal SNR"),
         (EULER | {"timestep_type": "continuous"}, "ddim", {}, "continuous timesteps"),
     ],
@@ -135,6 +138,17 @@ def test_sigmas_outlive_a_change_where_they_can_and_a_solver_does_not():
 def test_a_setting_is_never_ignored(config, name, settings, message):
     with pytest.raises(SchedulerError, match=message):
         changed(config, name, **settings)
+
+
+@pytest.mark.parametrize("sigmas", schedulers.SIGMA_FLAGS)
+def test_flow_matching_keeps_its_shift_with_other_sigmas(sigmas):
+    config = changed(FLOW, "euler", spacing="trailing", sigmas=sigmas)
+    expected = diffusers.FlowMatchEulerDiscreteScheduler(
+        shift=3.0, use_dynamic_shifting=True, **{f"use_{sigmas}_sigmas": True}
+    )
+    assert schedulers.name_of(config) == f"euler-{sigmas}"
+    assert torch.equal(trial_run(make_scheduler(config), 6), trial_run(expected, 6))
+    assert not torch.equal(trial_run(make_scheduler(FLOW), 6), trial_run(expected, 6))
 
 
 def test_a_number_of_steps_that_fails_is_found_beforehand():

@@ -10,6 +10,9 @@ import torch
 from publisher import schedulers
 from publisher.schedulers import SchedulerError
 
+# A schedule that shifts with the picture's size is tried as FLUX.1 shifts it at 1024x1024.
+_USUAL_SHIFT = 1.15
+
 
 def make_scheduler(config: dict[str, Any]) -> Any:
     class_name = str(config.get("_class_name"))
@@ -58,10 +61,15 @@ def start_at_first_step(scheduler: Any) -> None:
         scheduler.set_begin_index(0)
 
 
+def set_steps(scheduler: Any, steps: int) -> None:
+    shifts = schedulers.is_flow(config_of(scheduler))
+    scheduler.set_timesteps(steps, **{"mu": _USUAL_SHIFT} if shifts else {})
+
+
 def starts_twice(scheduler: Any, steps: int) -> bool:
     trial = copy.deepcopy(scheduler)
     trial_run(trial, steps)
-    trial.set_timesteps(steps)
+    set_steps(trial, steps)
     return len(trial.timesteps) > 1 and bool(trial.timesteps[0] == trial.timesteps[1])
 
 
@@ -72,13 +80,13 @@ def trial_run(scheduler: Any, steps: int) -> Any:
     """
     trial, generator = copy.deepcopy(scheduler), torch.Generator().manual_seed(0)
     try:
-        trial.set_timesteps(steps)
+        set_steps(trial, steps)
         start_at_first_step(trial)
-        latents = torch.randn(1, 4, 2, 2, generator=generator) * trial.init_noise_sigma
+        # Flow matching scales neither the noise nor the denoiser's input.
+        scaled = getattr(trial, "scale_model_input", lambda latents, timestep: latents)
+        latents = torch.randn(1, 4, 2, 2, generator=generator) * getattr(trial, "init_noise_sigma", 1)
         for timestep in trial.timesteps:
-            latents = step(
-                trial, trial.scale_model_input(latents, timestep) / 2, timestep, latents, generator
-            )
+            latents = step(trial, scaled(latents, timestep) / 2, timestep, latents, generator)
         problem = None if latents.isfinite().all() else "it gives NaN or infinity"
     except Exception as error:  # As above.
         problem = str(error)

@@ -137,9 +137,37 @@ def _own_sampling(blueprint: Blueprint, said: Description) -> Sampling:
 def decide(recipe: Recipe, blueprint: Blueprint, said: Description) -> Sampling:
     """Set the blueprint's scheduler, and give the settings to sample with."""
     try:
+        if blueprint.pipelines.matches_flow:
+            return _decide_flow(recipe, blueprint)
         return _decide(recipe, blueprint, said)
     except schedulers.SchedulerError as error:
         raise SourceError(str(error)) from None
+
+
+def _wrong_class(blueprint: Blueprint, problem: str) -> SourceError:
+    return SourceError(
+        "The source's scheduler/scheduler_config.json has a wrong _class_name: "
+        f"{blueprint.scheduler['_class_name'][:100]} {problem}"
+    )
+
+
+def _decide_flow(recipe: Recipe, blueprint: Blueprint) -> Sampling:
+    family, config = blueprint.family(), blueprint.scheduler
+    for field in ("prediction_type", "zero_terminal_snr"):
+        if getattr(recipe.source, field) is not None:
+            raise SourceError(
+                f"{family.title} was trained by flow matching, to which `{field}` does not apply. Remove the "
+                "field."
+            )
+    if not schedulers.is_flow(config):
+        raise _wrong_class(blueprint, f"cannot sample {family.title}. Take that file from {family.repo}.")
+    if config["_class_name"] != schedulers.FLOW_CLASS and not recipe.scheduler:
+        raise _wrong_class(blueprint, "is not supported. Set `scheduler: euler` in the recipe.")
+    sampling = recipe.sampling
+    blueprint.scheduler = schedulers.changed(
+        config, recipe.scheduler, spacing=sampling.spacing, sigmas=sampling.sigmas
+    )
+    return sampling
 
 
 def _require_samplable(claim: Claim[Preset], config: Config) -> None:
@@ -159,12 +187,18 @@ def _require_samplable(claim: Claim[Preset], config: Config) -> None:
 
 
 def _decide(recipe: Recipe, blueprint: Blueprint, said: Description) -> Sampling:
-    if (class_name := blueprint.scheduler["_class_name"]) not in schedulers.CLASSES:
+    if schedulers.is_flow(blueprint.scheduler):
+        family = blueprint.family()
+        raise _wrong_class(
+            blueprint,
+            f"is for flow matching, and cannot sample {family.title}. Take that file from {family.repo}.",
+        )
+    if blueprint.scheduler["_class_name"] not in schedulers.CLASSES:
         if not recipe.scheduler or "beta_end" not in blueprint.scheduler:
-            raise SourceError(
-                "The source's scheduler/scheduler_config.json has a wrong _class_name: "
-                f"{class_name[:100]} is not "
-                "supported. If that file has Stable Diffusion's betas, name a `scheduler` in the recipe."
+            raise _wrong_class(
+                blueprint,
+                "is not supported. If that file has Stable Diffusion's betas, name a `scheduler` in the "
+                "recipe.",
             )
         blueprint.scheduler = schedulers.changed(blueprint.scheduler, recipe.scheduler)
     guidance_width = blueprint.settings(blueprint.denoiser).time_cond_proj_dim

@@ -1,11 +1,15 @@
 """A pipeline's scheduler config: read, repaired where the meaning is plain, and otherwise refused."""
 
+from collections.abc import Iterator
 from contextlib import suppress
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from publisher import schedulers
 from publisher.errors import SourceError
 from publisher.families.family import Pipelines, Task
-from publisher.networks.config_fields import require_valid
+from publisher.networks.config_fields import ConfigFields, Flag, Number, Positive, WrongField, require_valid
 from publisher.recipe import vocabulary
 from publisher.recipe.spec import PREDICTION_TYPES
 from publisher.schedulers import Config
@@ -26,6 +30,27 @@ _FOREIGN_SOLVERS = {
 _RETIRED_SOLVERS = ("dpmsolver", "sde-dpmsolver")
 
 
+class FlowFields(ConfigFields):
+    """The fields that only a scheduler for flow matching has."""
+
+    # The pipelines divide its timesteps by this number, whatever the config says.
+    num_train_timesteps: Literal[1000] = 1000
+    shift: Annotated[Positive, Field(le=1000)] = 1
+    use_dynamic_shifting: Flag = None
+    base_shift: Annotated[Number, Field(ge=-20, le=20)] = 0.5
+    max_shift: Annotated[Number, Field(ge=-20, le=20)] = 1.15
+    base_image_seq_len: Annotated[int, Field(ge=1)] = 256
+    max_image_seq_len: Annotated[int, Field(ge=1)] = 4096
+    shift_terminal: Annotated[Number, Field(ge=0, lt=1)] | None = None
+    time_shift_type: Literal["exponential", "linear"] = "exponential"
+    invert_sigmas: Literal[False, None] = None
+    stochastic_sampling: Flag = None
+
+    def faults(self) -> Iterator[WrongField]:
+        if self.base_image_seq_len >= self.max_image_seq_len:
+            yield "base_image_seq_len", f"it is not below max_image_seq_len, {self.max_image_seq_len}"
+
+
 def read_scheduler(file: Place, indexed_class: str | None) -> tuple[Config, list[str]]:
     """The config, and a sentence for each repair. diffusers goes by the class in model_index.json."""
     stored = read_config(file)
@@ -42,6 +67,11 @@ def read_scheduler(file: Place, indexed_class: str | None) -> tuple[Config, list
         if isinstance(number := config.get(field), float) and number.is_integer():
             config[field] = int(number)
     require_valid(SchedulerFields, config, str(file))
+    if schedulers.is_flow(config):
+        require_valid(FlowFields, config, str(file))
+        if config.get("stochastic_sampling"):
+            # The pipelines give it no generator, so no seed would make a picture twice.
+            config["stochastic_sampling"] = False
     if config["_class_name"] == "DPMSolverSDEScheduler":
         # It needs a further package, and draws its noise from no seed that a caller gives.
         defaults = schedulers.CLASSES["KDPM2DiscreteScheduler"].betas or {}
