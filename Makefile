@@ -25,7 +25,7 @@ demo: .venv/has-build
 test: .venv/has-dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 4
 
-test-slow: .venv/has-dev .venv-consumers/ready $(PROVIDERS)
+test-slow: .venv/has-dev .venv-consumers/ready .venv-intel/ready $(PROVIDERS)
 	$(BIN)/python -m pytest -m slow
 
 lint: .venv/has-dev
@@ -41,6 +41,8 @@ lock: .venv/pyvenv.cfg
 	$(BIN)/python $(INSTALL) uv
 	$(COMPILE) pyproject.toml --all-extras --output-file requirements.lock
 	$(COMPILE) tests/consumers/requirements.in --output-file tests/consumers/requirements.lock
+	$(COMPILE) tests/consumers/intel.in --excludes tests/consumers/intel-excluded.in \
+		--output-file tests/consumers/intel.lock
 
 docs: .venv/has-dev
 	$(BIN)/python docs/write_cli_reference.py > docs/cli.md
@@ -59,6 +61,14 @@ docs: .venv/has-dev
 .venv-consumers/ready: tests/consumers/requirements.in tests/consumers/requirements.lock
 	$(PYTHON) -m venv .venv-consumers
 	.venv-consumers/$(SCRIPTS)/python $(INSTALL) --requirement $< --constraint tests/consumers/requirements.lock
+	@echo > $@
+
+# optimum-intel needs older libraries too. It finds torch, and all else that fits its lock, in .venv.
+SITE := import sysconfig; print(sysconfig.get_path('purelib'))
+.venv-intel/ready: tests/consumers/intel.lock | .venv/has-dev
+	$(PYTHON) -m venv --clear .venv-intel
+	$(BIN)/python -c "$(SITE)" > "$$(.venv-intel/$(SCRIPTS)/python -c "$(SITE)")/shared.pth"
+	.venv-intel/$(SCRIPTS)/python $(INSTALL) --no-deps --requirement $<
 	@echo > $@
 
 # These replace or extend onnxruntime, so the tests put each on the path only for its own builds.
