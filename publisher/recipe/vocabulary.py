@@ -15,6 +15,7 @@ PREDICTION_SPELLINGS = {"eps": "epsilon", "v": "v_prediction", "v-pred": "v_pred
 SCHEDULER_SPELLINGS = {
     **{each.class_name: name for name, each in reversed(SCHEDULERS.items())},
     **{each.edm_class: name for name, each in reversed(SCHEDULERS.items()) if each.edm_class},
+    **{each.flow_class: name for name, each in reversed(SCHEDULERS.items()) if each.flow_class},
     **{name.replace("++", "pp"): name for name in SCHEDULERS},
     "DPMSolverSDEScheduler": "dpm++-sde",
     "dpm++ 2m": "dpm++",
