@@ -22,8 +22,8 @@ SCHEDULER = public_fields(
     checked.SchedulerFields,
     "_class_name _diffusers_version algorithm_type corrector_order disable_corrector "
     "dynamic_thresholding_ratio euler_at_final flow_shift lambda_min_clipped lower_order_final predict_x0 "
-    "predictor_order sample_max_value shift_terminal solver_p solver_type tau_func time_shift_type "
-    "use_dynamic_shifting use_flow_sigmas use_lu_lambdas variance_type",
+    "predictor_order sample_max_value solver_p solver_type tau_func "
+    "use_flow_sigmas use_lu_lambdas variance_type",
 )
 _TOKEN = public_fields(checked.TokenFields, "__type lstrip normalized rstrip single_word special")
 _SPECIAL_TOKENS: PublicFields = {
@@ -32,7 +32,8 @@ _SPECIAL_TOKENS: PublicFields = {
 }
 _TOKENIZER = public_fields(
     checked.TokenizerFields,
-    "add_prefix_space clean_up_tokenization_spaces do_lower_case errors split_special_tokens tokenizer_class",
+    "add_bos_token add_prefix_space chat_template clean_up_tokenization_spaces do_lower_case errors legacy "
+    "split_special_tokens tokenizer_class",
     added_tokens_decoder={"*": _TOKEN},
     **_SPECIAL_TOKENS,
 )

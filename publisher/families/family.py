@@ -18,6 +18,8 @@ class Pipelines:
     by_task: Mapping[Task, str]
     # The same with ControlNets.
     controlled: Mapping[Task, str]
+    # For each of its slots, the classes that may fill it. The first is the usual one.
+    classes: Mapping[str, tuple[str, ...]]
     # The text encoder without which it cannot draw.
     prompt_encoder: Slot
     hub_tag: str
@@ -35,6 +37,8 @@ class Pipelines:
     matches_flow: bool = False
     # The hidden states that it reads of a language model. 0 is the embeddings, and -1 the last.
     text_layers: tuple[int, ...] = ()
+    # Whether a guided step runs its two passes as one batch.
+    batches_guidance: bool = True
 
     @property
     def tasks(self) -> dict[str, Task]:

@@ -1,7 +1,7 @@
 """FLUX.1 schnell and dev."""
 
 from publisher.families.family import Architecture, Family, LatentSpace, Pipelines
-from publisher.families.slots import TEXT_ENCODER_2
+from publisher.families.slots import CLIP, PLAIN_VAES, T5, TEXT_ENCODER_2
 
 _SCHNELL = "black-forest-labs/FLUX.1-schnell"
 LATENTS = LatentSpace(title="FLUX.1 and Z-Image", repo=_SCHNELL, pixels_per_latent=8, scaling_factor=0.3611)
@@ -11,9 +11,16 @@ _FLUX1 = Architecture(
     pipelines=Pipelines(
         by_task={"text-to-image": "FluxPipeline", "image-to-image": "FluxImg2ImgPipeline"},
         controlled={},
+        classes={
+            "text_encoder": (CLIP,),
+            "text_encoder_2": (T5,),
+            "transformer": ("FluxTransformer2DModel",),
+            "vae": PLAIN_VAES,
+        },
         prompt_encoder=TEXT_ENCODER_2,
         hub_tag="flux",
         matches_flow=True,
+        batches_guidance=False,
     ),
     latent_space=LATENTS,
     networks={"text_encoder": 123.1, "text_encoder_2": 4762.3, "transformer": 11901.4, "vae": 83.8},

@@ -1,18 +1,26 @@
 """FLUX.2 klein."""
 
-from publisher.families.family import Architecture, Family, LatentSpace, Pipelines
-from publisher.families.slots import TEXT_ENCODER
+from dataclasses import replace
 
-_REPO = "black-forest-labs/FLUX.2-klein-4B"
+from publisher.families.family import Architecture, Family, LatentSpace, Pipelines
+from publisher.families.slots import QWEN3, TEXT_ENCODER
+
+_REPO, _REPO_9B = (f"black-forest-labs/FLUX.2-klein-{size}" for size in ("4B", "9B"))
 _KLEIN = Architecture(
     name="flux2-klein",
     title="FLUX.2 klein",
     pipelines=Pipelines(
         by_task={"text-to-image": "Flux2KleinPipeline"},
         controlled={},
+        classes={
+            "text_encoder": QWEN3,
+            "transformer": ("Flux2Transformer2DModel",),
+            "vae": ("AutoencoderKLFlux2",),
+        },
         prompt_encoder=TEXT_ENCODER,
         hub_tag="flux2",
         matches_flow=True,
+        batches_guidance=False,
         text_layers=(9, 18, 27),
     ),
     latent_space=LatentSpace(title="FLUX.2", repo=_REPO, pixels_per_latent=8, scaling_factor=1),
@@ -22,6 +30,14 @@ _KLEIN = Architecture(
     long_prompt_length=512,
     marks={"_class_name": "Flux2Transformer2DModel"},
     clip_skip=1,
+)
+_KLEIN_9B = replace(
+    _KLEIN,
+    name="flux2-klein-9b",
+    title="FLUX.2 klein 9B",
+    networks={"text_encoder": 8190.7, "transformer": 9078.6, "vae": 84.0},
+    context_width=12288,
+    marks={**_KLEIN.marks, "joint_attention_dim": 12288},
 )
 FAMILIES = (
     Family(
@@ -33,5 +49,19 @@ FAMILIES = (
         license="apache-2.0",
         marks={},
         files=("ec3d4e733a771f61c052fb4856c48b336c55eaf2c65487c2a1faeb9bbda7a343",),
+    ),
+    Family(
+        name="flux2-klein-9b",
+        title=_KLEIN_9B.title,
+        architecture=_KLEIN_9B,
+        repo=_REPO_9B,
+        revision="92196c8e11f7b6cf2b7493e037d8c5345c559216",
+        license="other",
+        license_name="flux-non-commercial-license",
+        license_link=f"https://huggingface.co/{_REPO_9B}/blob/main/LICENSE.md",
+        is_gated=True,
+        is_non_commercial=True,
+        marks={},
+        files=(),
     ),
 )

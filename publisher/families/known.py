@@ -18,6 +18,14 @@ def pipelines_of(class_name: str | None) -> Pipelines | None:
     return next((pipelines for pipelines in PIPELINES if class_name in pipelines.tasks), None)
 
 
+def _has_marks(facts: Mapping[str, object], marks: Mapping[str, object]) -> bool:
+    """A mark that is true or false asks only whether the fact is set."""
+    return all(
+        (bool(facts.get(name)) if isinstance(mark, bool) else facts.get(name)) == mark
+        for name, mark in marks.items()
+    )
+
+
 def recognise(facts: Mapping[str, object]) -> Family:
     """The family with the most marks, of those whose marks the facts all have.
 
@@ -26,9 +34,6 @@ def recognise(facts: Mapping[str, object]) -> Family:
     fitting = [
         family
         for family in FAMILIES.values()
-        if family.marks is not None
-        and all(
-            facts.get(name) == value for name, value in {**family.architecture.marks, **family.marks}.items()
-        )
+        if family.marks is not None and _has_marks(facts, {**family.architecture.marks, **family.marks})
     ]
     return max(fitting, key=lambda family: (len(family.architecture.marks), len(family.marks or ())))

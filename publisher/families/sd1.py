@@ -1,7 +1,7 @@
 """Stable Diffusion 1."""
 
 from publisher.families.family import Architecture, Family, LatentSpace, Pipelines
-from publisher.families.slots import TEXT_ENCODER
+from publisher.families.slots import CLIP, PLAIN_VAES, PROJECTING_CLIP, SAFETY_CHECKER, TEXT_ENCODER, UNET
 
 PIPELINES = Pipelines(
     by_task={
@@ -14,6 +14,12 @@ PIPELINES = Pipelines(
         "text-to-image": "StableDiffusionControlNetPipeline",
         "image-to-image": "StableDiffusionControlNetImg2ImgPipeline",
         "inpainting": "StableDiffusionControlNetInpaintPipeline",
+    },
+    classes={
+        "text_encoder": (CLIP, PROJECTING_CLIP),
+        "unet": UNET.classes,
+        "vae": PLAIN_VAES,
+        "safety_checker": SAFETY_CHECKER.classes,
     },
     prompt_encoder=TEXT_ENCODER,
     hub_tag="stable-diffusion",

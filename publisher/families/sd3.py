@@ -1,9 +1,9 @@
-"""Stable Diffusion 3.5 medium and large."""
+"""Stable Diffusion 3.5 medium and large, and the earlier 3 medium."""
 
 from dataclasses import replace
 
 from publisher.families.family import Architecture, Family, LatentSpace, Pipelines
-from publisher.families.slots import TEXT_ENCODER_2
+from publisher.families.slots import PLAIN_VAES, PROJECTING_CLIP, T5, TEXT_ENCODER_2
 
 _MEDIUM_REPO, _LARGE_REPO = (f"stabilityai/stable-diffusion-3.5-{size}" for size in ("medium", "large"))
 _ENCODERS = {"text_encoder": 123.7, "text_encoder_2": 694.7, "text_encoder_3": 4762.3}
@@ -16,6 +16,13 @@ _MEDIUM = Architecture(
             "image-to-image": "StableDiffusion3Img2ImgPipeline",
         },
         controlled={},
+        classes={
+            "text_encoder": (PROJECTING_CLIP,),
+            "text_encoder_2": (PROJECTING_CLIP,),
+            "text_encoder_3": (T5,),
+            "transformer": ("SD3Transformer2DModel",),
+            "vae": PLAIN_VAES,
+        },
         prompt_encoder=TEXT_ENCODER_2,
         hub_tag="stable-diffusion-3",
         reads_hidden_states=True,
@@ -28,7 +35,7 @@ _MEDIUM = Architecture(
     context_width=4096,
     prompt_length=77,
     long_prompt_length=256,
-    marks={"_class_name": "SD3Transformer2DModel"},
+    marks={"_class_name": "SD3Transformer2DModel", "qk_norm": True, "dual_attention_layers": True},
     clip_skip=2,
 )
 _LARGE = replace(
@@ -36,9 +43,30 @@ _LARGE = replace(
     name="sd35-large",
     title="Stable Diffusion 3.5 large",
     networks={**_ENCODERS, "transformer": 8146.3, "vae": 83.8},
-    marks={**_MEDIUM.marks, "num_layers": 38},
+    marks={**_MEDIUM.marks, "dual_attention_layers": False},
 )
-FAMILIES = tuple(
+_EARLIER_REPO = "stabilityai/stable-diffusion-3-medium-diffusers"
+_EARLIER = Family(
+    name="sd3-medium",
+    title="Stable Diffusion 3 medium",
+    architecture=replace(
+        _MEDIUM,
+        name="sd3-medium",
+        title="Stable Diffusion 3 medium",
+        networks={**_ENCODERS, "transformer": 2085.0, "vae": 83.8},
+        marks={"_class_name": "SD3Transformer2DModel", "qk_norm": False},
+    ),
+    repo=_EARLIER_REPO,
+    revision="ea42f8cef0f178587cf766dc8129abd379c90671",
+    license="other",
+    license_name="stabilityai-nc-research-community",
+    license_link=f"https://huggingface.co/{_EARLIER_REPO}/blob/main/LICENSE",
+    is_gated=True,
+    is_non_commercial=True,
+    marks={},
+    files=(),
+)
+_CURRENT = tuple(
     Family(
         name=architecture.name,
         title=architecture.title,
@@ -67,3 +95,4 @@ FAMILIES = tuple(
         ),
     )
 )
+FAMILIES = (*_CURRENT, _EARLIER)

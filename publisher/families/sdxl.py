@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from publisher.families import sd1
 from publisher.families.family import Architecture, Family, LatentSpace, Pipelines
-from publisher.families.slots import TEXT_ENCODER_2
+from publisher.families.slots import PROJECTING_CLIP, TEXT_ENCODER_2
 
 _PIPELINES = Pipelines(
     by_task={
@@ -16,6 +17,7 @@ _PIPELINES = Pipelines(
         "image-to-image": "StableDiffusionXLControlNetImg2ImgPipeline",
         "inpainting": "StableDiffusionXLControlNetInpaintPipeline",
     },
+    classes={**sd1.PIPELINES.classes, "text_encoder_2": (PROJECTING_CLIP,)},
     prompt_encoder=TEXT_ENCODER_2,
     hub_tag="stable-diffusion-xl",
     reads_hidden_states=True,

@@ -23,21 +23,23 @@ class Slot:
     tokenizer: str | None = None
 
 
+CLIP, PROJECTING_CLIP, T5 = "CLIPTextModel", "CLIPTextModelWithProjection", "T5EncoderModel"
+QWEN3 = ("Qwen3ForCausalLM", "Qwen3Model")
+CLIP_TOKENIZER, QWEN_TOKENIZER, T5_TOKENIZER = "CLIPTokenizer", "Qwen2TokenizerFast", "T5TokenizerFast"
+# For each class of text encoder, its tokenizer's, by a name that transformers 4 and 5 both know.
+TOKENIZER_CLASS = {
+    **dict.fromkeys((CLIP, PROJECTING_CLIP), CLIP_TOKENIZER),
+    **dict.fromkeys(QWEN3, QWEN_TOKENIZER),
+    T5: T5_TOKENIZER,
+}
+
 TEXT_ENCODER = Slot(
-    "text_encoder",
-    ("CLIPTextModel", "CLIPTextModelWithProjection", "Qwen3ForCausalLM", "Qwen3Model"),
-    {"text_encoder": "text_encoder"},
-    tokenizer="tokenizer",
+    "text_encoder", (CLIP, PROJECTING_CLIP, *QWEN3), {"text_encoder": "text_encoder"}, tokenizer="tokenizer"
 )
 TEXT_ENCODER_2 = Slot(
-    "text_encoder_2",
-    ("CLIPTextModelWithProjection", "T5EncoderModel"),
-    {"text_encoder": "text_encoder_2"},
-    tokenizer="tokenizer_2",
+    "text_encoder_2", (PROJECTING_CLIP, T5), {"text_encoder": "text_encoder_2"}, tokenizer="tokenizer_2"
 )
-TEXT_ENCODER_3 = Slot(
-    "text_encoder_3", ("T5EncoderModel",), {"text_encoder": "text_encoder_3"}, tokenizer="tokenizer_3"
-)
+TEXT_ENCODER_3 = Slot("text_encoder_3", (T5,), {"text_encoder": "text_encoder_3"}, tokenizer="tokenizer_3")
 # Its second graph takes the ControlNets' residuals. OnnxStack looks for that one under `controlnet`.
 UNET = Slot("unet", ("UNet2DConditionModel",), {"denoiser": "unet", "controlled_denoiser": "controlnet"})
 TRANSFORMER = Slot(
@@ -50,9 +52,11 @@ TRANSFORMER = Slot(
     ),
     {"denoiser": "transformer"},
 )
+# The autoencoders that all but FLUX.2 can use.
+PLAIN_VAES = ("AutoencoderKL", "AutoencoderTiny")
 VAE = Slot(
     "vae",
-    ("AutoencoderKL", "AutoencoderTiny", "AutoencoderKLFlux2"),
+    (*PLAIN_VAES, "AutoencoderKLFlux2"),
     {"encoder": "vae_encoder", "decoder": "vae_decoder"},
 )
 SAFETY_CHECKER = Slot(

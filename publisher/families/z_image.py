@@ -2,7 +2,7 @@
 
 from publisher.families import flux1
 from publisher.families.family import Architecture, Family, Pipelines
-from publisher.families.slots import TEXT_ENCODER
+from publisher.families.slots import PLAIN_VAES, QWEN3, TEXT_ENCODER
 
 _Z_IMAGE = Architecture(
     name="z-image",
@@ -10,9 +10,15 @@ _Z_IMAGE = Architecture(
     pipelines=Pipelines(
         by_task={"text-to-image": "ZImagePipeline", "image-to-image": "ZImageImg2ImgPipeline"},
         controlled={},
+        classes={
+            "text_encoder": QWEN3[::-1],
+            "transformer": ("ZImageTransformer2DModel",),
+            "vae": PLAIN_VAES,
+        },
         prompt_encoder=TEXT_ENCODER,
         hub_tag="z-image",
         matches_flow=True,
+        batches_guidance=False,
         text_layers=(-2,),
     ),
     latent_space=flux1.LATENTS,

@@ -13,12 +13,17 @@ from publisher.families.slots import CONTROLNETS, VAE
 from publisher.networks.kinds import settings_of
 from publisher.recipe.spec import Recipe
 from publisher.sources.changes import vae_swap
-from publisher.sources.changes.applying import checkpoint_fields, with_changes
+from publisher.sources.changes.applying import checkpoint_fields, refuse_unfit_fields, with_changes
 from publisher.sources.changes.draft import Draft
 from publisher.sources.formats import detection, diffusers_folder, onnx_pipeline
 from publisher.sources.formats.blueprint import Blueprint
 from publisher.sources.formats.blueprint_reading import licences, read_blueprint
-from publisher.sources.formats.description import describe_file, describe_name, describe_scheduler
+from publisher.sources.formats.description import (
+    Description,
+    describe_file,
+    describe_name,
+    describe_scheduler,
+)
 from publisher.sources.formats.single_file import SingleFile
 from publisher.sources.locations import model_files
 from publisher.sources.locations.archives import unpacked
@@ -94,8 +99,11 @@ def _upstream_licences(recipe: Recipe, place: Place) -> dict[str, bytes]:
 def _of_folder(recipe: Recipe, folder: Place, blueprint: Blueprint) -> Draft:
     blueprint.files |= _upstream_licences(recipe, folder)
     _require_components(recipe, folder, list(blueprint.configs))
+    refuse_unfit_fields(recipe, blueprint)
     official = (family.name for family in FAMILIES.values() if family.repo == recipe.source.repo)
     said = describe_name(folder).over(describe_scheduler(blueprint.scheduler))
+    if blueprint.pipelines.matches_flow:
+        said = Description()  # What names and schedulers say is known for UNets only.
     return Draft(folder, blueprint, {}, said, recipe.source.family or next(official, None))
 
 

@@ -7,7 +7,7 @@ from publisher.artifact.manifest import Lineage
 from publisher.checkpoint import SAMPLING_FILE, SCHEDULER_FILE, Checkpoint, Network
 from publisher.errors import SourceError
 from publisher.families.components import control_component
-from publisher.families.slots import CONTROLNETS, TEXT_ENCODER
+from publisher.families.slots import CONTROLNETS, SAFETY_CHECKER, SLOTS, TEXT_ENCODER
 from publisher.recipe.spec import Recipe
 from publisher.sources.changes import embeddings, sampling, text_layers, unet_swap, vae_swap
 from publisher.sources.changes.controlnets import read_controlnet
@@ -24,6 +24,23 @@ from publisher.sources.locations.pinning import locate
 
 # A distilling LoRA at less than this scale is there for its look, and the model still takes its usual steps.
 _LEAST_DISTILLING_SCALE = 0.5
+_FOR_UNETS = ("controlnets", "embeddings", "clip_skip", "ema", "prediction_type", "zero_terminal_snr")
+
+
+def refuse_unfit_fields(recipe: Recipe, blueprint: Blueprint) -> None:
+    """Refuse the recipe's fields that mean nothing for this kind of model."""
+    fields, title = dict(recipe) | dict(recipe.source), blueprint.family().architecture.title
+    unfit = [
+        name for name in SLOTS if name not in blueprint.pipelines.classes and name != SAFETY_CHECKER.name
+    ]
+    if given := [name for name in unfit if fields[name]]:
+        networks = ", ".join(name for name in SLOTS if name in blueprint.configs)
+        raise SourceError(f"{title} has no `{given[0]}`. Its networks are: {networks}.")
+    for name in _FOR_UNETS if blueprint.pipelines.matches_flow else ():
+        if fields[name] or (name == "zero_terminal_snr" and fields[name] is not None):
+            raise SourceError(
+                f"`{name}` is for Stable Diffusion 1, 2 and XL, and the source is {title}. Remove the field."
+            )
 
 
 def _swap_networks(recipe: Recipe, lineage: Lineage, draft: Draft) -> None:
@@ -77,7 +94,9 @@ def _heed_lora(recipe: Recipe, draft: Draft, lora: LoraFile, scale: float) -> No
 
 
 def _without_unread_damage(networks: dict[str, Network], blueprint: Blueprint) -> dict[str, Network]:
-    encoder = networks.get(TEXT_ENCODER.name) if blueprint.pipelines.reads_hidden_states else None
+    # Stable Diffusion 3 reads that layer for its pooled embedding.
+    is_unread = blueprint.pipelines.reads_hidden_states and not blueprint.pipelines.matches_flow
+    encoder = networks.get(TEXT_ENCODER.name) if is_unread else None
     blanked = encoder and text_layers.blank_damaged_last_layer(encoder)
     if not blanked:
         return networks
@@ -96,7 +115,10 @@ def with_changes(recipe: Recipe, lineage: Lineage, draft: Draft) -> Checkpoint:
         for lora, applied in zip(recipe.loras, lineage.loras, strict=True)
     ]
     for lora, scale in loras:
-        _heed_lora(recipe, draft, lora, scale)
+        if not blueprint.pipelines.matches_flow:
+            _heed_lora(recipe, draft, lora, scale)
+        elif lora.embeddings:
+            raise SourceError(f"{lora.place} bundles an embedding, which {architecture.title} cannot take.")
     # The source may lack a layer that a LoRA changes, and a LoRA may damage one.
     networks = _without_unread_damage(networks, blueprint)
     if loras:

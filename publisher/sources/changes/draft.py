@@ -25,6 +25,7 @@ class Draft:
         """The named family, if the configs fit it. Their channels overrule it."""
         found = self.blueprint.family()
         named = FAMILIES[self.family] if self.family else found
-        if named.architecture != found.architecture:
+        is_freer = found.is_non_commercial and not named.is_non_commercial
+        if named.architecture != found.architecture or is_freer:
             raise SourceError(f"{self.place} describes {found.title}, not {named.name}. Correct `family`.")
         return found if any("in_channels" in (each.marks or ()) for each in (named, found)) else named

@@ -15,6 +15,7 @@ from publisher.cache import key_of
 from publisher.checkpoint import Network, StoredTensor
 from publisher.errors import SourceError
 from publisher.families.components import TOKENIZER_OF
+from publisher.families.slots import CLIP_TOKENIZER
 from publisher.recipe.names import token_problem
 from publisher.sources.formats.blueprint import Blueprint
 from publisher.sources.formats.embedding_file import TextualInversion
@@ -25,7 +26,10 @@ _TABLE = "text_model.embeddings.token_embedding.weight"
 
 def tokens_in(blueprint: Blueprint) -> tuple[str, ...]:
     """The word of each textual inversion, without those of its further vectors."""
-    extra = dict.fromkeys(token for tokenizer in blueprint.tokenizers.values() for token in tokenizer.extra)
+    clips = (
+        each for each in blueprint.tokenizers.values() if each.config["tokenizer_class"] == CLIP_TOKENIZER
+    )
+    extra = dict.fromkeys(token for tokenizer in clips for token in tokenizer.extra)
     return tuple(
         token for token in extra if not ((match := re.fullmatch(r"(.+)_\d+", token)) and match[1] in extra)
     )

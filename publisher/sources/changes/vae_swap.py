@@ -30,7 +30,11 @@ def _latent_space_of(file: SingleFile) -> LatentSpace | None:
         ).architecture.latent_space
     layer = file.vae.get("post_quant_conv.weight")
     weights = layer.read().astype(np.float64).ravel() if layer and layer.shape == (4, 4, 1, 1) else np.inf
-    spaces = (architecture.latent_space for architecture in ARCHITECTURES.values())
+    spaces = (
+        architecture.latent_space
+        for architecture in ARCHITECTURES.values()
+        if architecture.latent_space.post_quant_conv
+    )
     return next(
         (each for each in spaces if np.linalg.norm(weights - np.array(each.post_quant_conv)) < _NEAR), None
     )
@@ -91,7 +95,7 @@ def swapped_vae(place: Place, blueprint: Blueprint) -> Network:
         # Playground has SDXL's VAE, and only normalizes its latents in another way.
         vae = replace(vae, config=vae.config | {key: original.get(key) for key in LATENT_STATISTICS})
     theirs, ours = settings_of(vae.class_name, vae.config), settings_of(blueprint.class_of("vae"), original)
-    wanted = {"latent_channels": blueprint.settings(blueprint.denoiser).out_channels}
+    wanted = {"latent_channels": blueprint.latent_channels}
     if _is_tiny(vae.class_name):
         _require_fitting_tiny(place, original, space)
     else:

@@ -7,7 +7,7 @@ from publisher.checkpoint import SCHEDULER_FILE, Geometry
 from publisher.families.components import TOKENIZER_OF, with_role
 from publisher.families.family import TASK_BY_CHANNELS, Family, Pipelines, Task
 from publisher.families.known import pipelines_of, recognise
-from publisher.families.slots import SLOTS, VAE
+from publisher.families.slots import CLIP_TOKENIZER, SLOTS, TOKENIZER_CLASS, VAE
 from publisher.networks.kinds import settings_of
 from publisher.schedulers import Config
 from publisher.sources.formats.config_files import encode
@@ -46,11 +46,23 @@ class Blueprint:
     @property
     def task(self) -> Task:
         """The task that it was made for."""
-        channels = self.settings(self.denoiser).in_channels
+        channels = 0 if self.pipelines.matches_flow else self.settings(self.denoiser).in_channels
         return TASK_BY_CHANNELS.get(channels) or self.pipelines.tasks[self.index["_class_name"]]
 
+    @property
+    def latent_channels(self) -> int:
+        """Those of the latents that the denoiser makes."""
+        denoiser = self.settings(self.denoiser)
+        return int(denoiser.latent_channels if self.pipelines.matches_flow else denoiser.out_channels)
+
+    @property
+    def clips(self) -> list[str]:
+        """The text encoders that are CLIPs. Any other is a language model, which reads longer prompts."""
+        encoders = with_role(self.configs, "text_encoder")
+        return [name for name in encoders if TOKENIZER_CLASS[self.class_of(name)] == CLIP_TOKENIZER]
+
     def class_of(self, network: str) -> str:
-        return class_in(self.index, network) or SLOTS[network].classes[0]
+        return class_in(self.index, network) or self.pipelines.classes[network][0]
 
     def settings(self, network: str) -> Any:
         """The network's config, with its library's defaults."""
@@ -59,29 +71,34 @@ class Blueprint:
     def family(self) -> Family:
         """The family that its configs describe."""
         filled = {name: class_in(self.index, name) is not None for name in SLOTS}
-        return recognise(self.scheduler | self.configs[self.denoiser] | filled)
+        denoiser = self.configs[self.denoiser] | {"_class_name": self.class_of(self.denoiser)}
+        return recognise(self.scheduler | denoiser | filled)
 
     def geometry(self) -> Geometry:
         """From the configs. The family supplies what belongs to a network that the source lacks."""
         architecture, denoiser = self.family().architecture, self.settings(self.denoiser)
-        encoders = [self.settings(name) for name in with_role(self.configs, "text_encoder")]
         vae = self.settings(VAE.name) if VAE.name in self.configs else architecture.latent_space
-        lengths = [each.prompt_length for each in encoders]
-        lengths += [
-            self.tokenizers[TOKENIZER_OF[name]].config["model_max_length"]
-            for name in with_role(self.configs, "text_encoder")
-        ]
+        lengths = [self.settings(name).prompt_length for name in self.clips]
+        lengths += [self.tokenizers[TOKENIZER_OF[name]].config["model_max_length"] for name in self.clips]
         return Geometry(
             pixels_per_latent=vae.pixels_per_latent,
             prompt_length=min(filter(None, lengths), default=architecture.prompt_length),
+            long_prompt_length=architecture.long_prompt_length,
             reads_hidden_states=self.pipelines.reads_hidden_states,
-            pooled_width=self._pooled_width(denoiser),
-            # Editing has a pass without the picture too. A guidance that is an input needs no second pass.
-            rows_per_picture=3 if self.task == "editing" else 1 if denoiser.time_cond_proj_dim else 2,
+            pooled_width=denoiser.pooled_width
+            if self.pipelines.matches_flow
+            else self._pooled_width(denoiser),
+            rows_per_picture=self._rows_per_picture(denoiser),
         )
 
+    def _rows_per_picture(self, denoiser: Any) -> int:
+        """Editing has a pass without the picture too. A guidance that is an input needs no second pass."""
+        if self.pipelines.matches_flow:
+            return 2 if self.pipelines.batches_guidance else 1
+        return 3 if self.task == "editing" else 1 if denoiser.time_cond_proj_dim else 2
+
     def _pooled_width(self, denoiser: Any) -> int | None:
-        """The denoiser's config gives it only as a sum with the time ids."""
+        """A UNet's config gives it only as a sum with the time ids."""
         if not denoiser.addition_embed_type:
             return None
         if self.pipelines.prompt_encoder.name in self.configs:

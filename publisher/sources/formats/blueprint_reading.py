@@ -6,8 +6,10 @@ from publisher import events
 from publisher.checkpoint import SCHEDULER_FILE
 from publisher.errors import SourceError
 from publisher.families.components import TOKENIZER_OF
-from publisher.families.slots import SAFETY_CHECKER, SLOTS
+from publisher.families.family import Pipelines
+from publisher.families.slots import QWEN3, SAFETY_CHECKER, SLOTS, TOKENIZER_CLASS
 from publisher.networks.config_fields import require_valid
+from publisher.schedulers import Config
 from publisher.sources.formats import tokenizer_files
 from publisher.sources.formats.blueprint import FEATURE_EXTRACTOR_FILE, Blueprint
 from publisher.sources.formats.config_files import encode, read_config, read_network_config, read_text
@@ -29,11 +31,9 @@ def read_small_files(folder: Place) -> Blueprint:
         blueprint.originals[SCHEDULER_FILE] = encode(stored)
     for encoder, name in TOKENIZER_OF.items():
         # An index may list a text encoder and not its tokenizer.
-        if class_in(index, name) or class_in(index, encoder):
-            blueprint.tokenizers[name] = tokenizer_files.read_tokenizer(folder / name)
-            originals = tokenizer_files.original_files(folder / name)
-            blueprint.originals |= {f"{name}/{file}": data for file, data in originals.items()}
-            index[name] = ["transformers", "CLIPTokenizer"]
+        classes = blueprint.pipelines.classes.get(encoder)
+        if classes and (class_in(index, name) or class_in(index, encoder)):
+            read_tokenizer_into(blueprint, name, folder / name, TOKENIZER_CLASS[classes[0]])
     preprocessor = folder / FEATURE_EXTRACTOR_FILE
     if (class_in(index, "feature_extractor") or class_in(index, "safety_checker")) and preprocessor.is_file():
         # transformers 5 no longer has CLIPFeatureExtractor, which older pipelines name.
@@ -49,20 +49,38 @@ def read_small_files(folder: Place) -> Blueprint:
     return blueprint
 
 
+def read_tokenizer_into(blueprint: Blueprint, name: str, folder: Place, class_name: str) -> None:
+    """Make the tokenizer in the folder the blueprint's one of this name."""
+    blueprint.tokenizers[name] = tokenizer_files.read_tokenizer(folder, class_name)
+    others = {path: data for path, data in blueprint.originals.items() if not path.startswith(f"{name}/")}
+    originals = tokenizer_files.original_files(folder, blueprint.tokenizers[name])
+    blueprint.originals = others | {f"{name}/{file}": data for file, data in originals.items()}
+    blueprint.index[name] = ["transformers", class_name]
+
+
+def read_slot_config(file: Place, class_name: str, pipelines: Pipelines) -> Config:
+    """A network's checked config. Qwen3's is told which of its layers these pipelines read."""
+    ours = {"read_layers": list(pipelines.text_layers)} if class_name in QWEN3 else {}
+    return read_network_config(file, class_name, **ours)
+
+
 def read_blueprint(folder: Place, *, safety_checker: bool) -> Blueprint:
     blueprint = read_small_files(folder)
     for name, slot in SLOTS.items():
         class_name = class_in(blueprint.index, name)
         if class_name is None or (slot is SAFETY_CHECKER and not safety_checker):
             continue
-        if class_name not in slot.classes:
+        if class_name not in (classes := blueprint.pipelines.classes.get(name, ())):
+            stated = blueprint.index["_class_name"]
             raise SourceError(
                 f"The {name} of {folder} is a {class_name[:100]}, by its {model_files.INDEX}; "
-                f"only {' or '.join(slot.classes)} is supported."
+                + (f"only {' or '.join(classes)} is supported." if classes else f"a {stated} has none.")
             )
         if slot is SAFETY_CHECKER:
             _require_safety_files(blueprint, folder)
-        blueprint.configs[name] = read_network_config(folder / name / model_files.CONFIG, class_name)
+        blueprint.configs[name] = read_slot_config(
+            folder / name / model_files.CONFIG, class_name, blueprint.pipelines
+        )
     _repair_sample_size(blueprint)
     require_fitting_networks(blueprint, folder)
     if blueprint.task == "editing":

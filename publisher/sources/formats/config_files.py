@@ -43,12 +43,13 @@ def read_config(file: Place) -> Config:
     }
 
 
-def read_network_config(file: Place, class_name: str) -> Config:
-    """The checked config of a network of this class."""
+def read_network_config(file: Place, class_name: str, **ours: Any) -> Config:
+    """The checked config of a network of this class. `ours` are fields that no file has."""
     kind = kind_of(class_name)
     config = {
         key: value for key, value in kind.own_config(read_config(file)).items() if key not in _CALL_OPTIONS
     }
+    config |= ours
     stated = config.get("_class_name")
     if any(stated in other.classes for other in all_kinds() if other is not kind):
         raise SourceError(f"{file} has a wrong _class_name: it is {stated}, where {class_name} is expected.")

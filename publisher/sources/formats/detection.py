@@ -3,6 +3,7 @@
 from publisher.errors import SourceError
 from publisher.families.family import TASK_BY_CHANNELS, Architecture, Family
 from publisher.families.known import ARCHITECTURES, FAMILIES, FAMILY_BY_SHA256, recognise
+from publisher.families.slots import UNET
 from publisher.recipe.spec import Source
 from publisher.schedulers import Config
 from publisher.sources.changes.sampling import prediction_type
@@ -48,7 +49,14 @@ def detect_family(file: SingleFile, source: Source) -> str:
     if official:
         return official
     width, channels = file.unet_width(_CONTEXT), file.unet_width(*_INPUT)
-    architecture = next((each for each in ARCHITECTURES.values() if each.context_width == width), None)
+    architecture = next(
+        (
+            each
+            for each in ARCHITECTURES.values()
+            if each.context_width == width and UNET.name in each.networks
+        ),
+        None,
+    )
     if source.family:
         named = FAMILIES[source.family]
         if architecture and (

@@ -67,13 +67,18 @@ def read_blueprint(folder: Place, family: str | None, config_folder: Place | Non
     """Read the small files. diffusers' own exports have no component configs, so those are borrowed."""
     blueprint = read_small_files(folder)
     index, lender = blueprint.index, config_folder
+    if blueprint.pipelines.matches_flow:
+        raise SourceError(
+            f"{folder} is an ONNX export of a {index['_class_name']}. Only exports that have a UNet can be "
+            "a source. Build from the checkpoint that it was made from."
+        )
     for component, network in NETWORK_OF.items():
-        if not model_files.graph_file(folder / component):
+        if network not in blueprint.pipelines.classes or not model_files.graph_file(folder / component):
             # optimum lists the safety checker and exports none, and the card should say that it is gone.
             if network != SAFETY_CHECKER.name and network in index and network not in blueprint.configs:
                 index[network] = ABSENT
             continue
-        own, classes = folder / component / model_files.CONFIG, SLOTS[network].classes
+        own, classes = folder / component / model_files.CONFIG, blueprint.pipelines.classes[network]
         stated = own.read_json().get("_class_name") if own.is_file() else None
         class_name = stated if stated in classes else classes[0]
         index[network] = index_entry(class_name)

@@ -50,6 +50,17 @@ class SchedulerFields(ConfigFields):
     use_karras_sigmas: Flag = None
     use_exponential_sigmas: Flag = None
     use_beta_sigmas: Flag = None
+    # Those of flow matching.
+    shift: Positive = 1
+    use_dynamic_shifting: Flag = None
+    time_shift_type: Literal["exponential", "linear"] = "exponential"
+    base_shift: Number | None = None
+    max_shift: Number | None = None
+    base_image_seq_len: Annotated[int, Field(ge=1)] = 256
+    max_image_seq_len: Annotated[int, Field(ge=1)] = 4096
+    shift_terminal: Annotated[Number, Field(ge=0, lt=1)] | None = None
+    invert_sigmas: Flag = None
+    stochastic_sampling: Flag = None
 
     def faults(self) -> Iterator[WrongField]:
         if self.beta_start > self.beta_end:
@@ -58,6 +69,8 @@ class SchedulerFields(ConfigFields):
             yield "trained_betas", f"it must have {self.num_train_timesteps} entries, one for each timestep"
         if self.sigma_min and self.sigma_max and self.sigma_min >= self.sigma_max:
             yield "sigma_min", f"{self.sigma_min} is not below sigma_max, {self.sigma_max}"
+        if self.base_image_seq_len >= self.max_image_seq_len:
+            yield "base_image_seq_len", f"it is not below max_image_seq_len, {self.max_image_seq_len}"
 
 
 class TokenFields(ConfigFields):
@@ -73,6 +86,7 @@ class TokenizerFields(ConfigFields):
     eos_token: str | TokenFields = ""
     pad_token: str | TokenFields = ""
     unk_token: str | TokenFields = ""
+    extra_ids: Annotated[int, Field(ge=0, le=10_000)] = 100
     added_tokens_decoder: dict[Numeral, TokenFields] = Field({})
     additional_special_tokens: list[str | TokenFields] | None = None
     extra_special_tokens: list[str | TokenFields] | dict[str, str | TokenFields] | None = None
@@ -94,3 +108,4 @@ class FeatureExtractorFields(ConfigFields):
 class IndexFields(ConfigFields):
     force_zeros_for_empty_prompt: Flag = None
     requires_aesthetics_score: Flag = None
+    is_distilled: Flag = None

@@ -6,7 +6,7 @@ from publisher.errors import SourceError
 from publisher.families.components import NETWORK_OF, with_role
 from publisher.families.family import Pipelines, Task
 from publisher.families.known import PIPELINES, pipelines_of
-from publisher.families.slots import SLOTS, VAE
+from publisher.families.slots import SLOTS, UNET, VAE
 from publisher.networks.config_fields import require_valid
 from publisher.networks.kinds import kind_of
 from publisher.schedulers import Config
@@ -25,9 +25,7 @@ _TASK_WORDS: dict[str, Task] = {
     "InstructPix2Pix": "editing",
 }
 # Pipelines that may have the same parts as Stable Diffusion's, and do another job with them.
-_OTHER_JOBS = re.compile(
-    r"Flux|StableDiffusion3|Upscale|Depth|UnCLIP|XLInstructPix2Pix|LDM3D|Marigold|Video|GLIGEN"
-)
+_OTHER_JOBS = re.compile(r"Upscale|Depth|UnCLIP|XLInstructPix2Pix|LDM3D|Marigold|Video|GLIGEN")
 
 
 def class_in(index: Config, name: str) -> str | None:
@@ -51,15 +49,15 @@ def _likely_pipelines(index: Config, folder: Place) -> Pipelines:
     return PIPELINES[0]
 
 
-def _list_needed(index: Config, folder: Place, needed: tuple[str, ...]) -> list[str]:
+def _list_needed(index: Config, folder: Place, pipelines: Pipelines) -> list[str]:
     """List the networks that the pipeline cannot draw without, and that only the index lacks."""
     unlisted = [
         name
-        for name in needed
+        for name in (VAE.name, pipelines.prompt_encoder.name)
         if not class_in(index, name) and (folder / name / model_files.CONFIG).is_file()
     ]
     for name in unlisted:
-        index[name] = index_entry(SLOTS[name].classes[0])
+        index[name] = index_entry(pipelines.classes[name][0])
     return [f"The folder's {name} is used, which its {model_files.INDEX} does not list." for name in unlisted]
 
 
@@ -80,16 +78,18 @@ def read_index(folder: Place) -> tuple[Config, list[str]]:
     # A pipeline with code of its own is named by its module and its class.
     stated = str(class_in(stored, "_class_name") or stored.get("_class_name") or "pipeline of no named class")
     class_name = stated.removeprefix("Flax").removeprefix("ORT").replace("Onnx", "")
-    if _OTHER_JOBS.search(class_name) or not any(
-        class_in(index, name) for name in with_role(SLOTS, "denoiser")
-    ):
+    pipelines = pipelines_of(class_name)
+    # Only a UNet's pipeline is taken for the standard one. Kontext has FLUX.1's parts, and another job.
+    if not pipelines and class_in(index, UNET.name) and not _OTHER_JOBS.search(class_name):
+        pipelines = _likely_pipelines(index, folder)
+    if not pipelines or not any(class_in(index, name) for name in with_role(pipelines.classes, "denoiser")):
         raise SourceError(
             f"{folder} is a {stated[:100]}, by its {model_files.INDEX}. Supported are the text-to-image, "
-            "image-to-image and inpainting pipelines of Stable Diffusion 1, 2 and XL, which have a unet, "
-            "and InstructPix2Pix."
+            "image-to-image and inpainting pipelines of Stable Diffusion 1, 2 and XL, which have a unet; "
+            "InstructPix2Pix; and the text-to-image and image-to-image pipelines of Stable Diffusion 3, "
+            "FLUX.1, FLUX.2 klein and Z-Image, which have a transformer."
         )
-    pipelines = pipelines_of(class_name) or _likely_pipelines(index, folder)
-    notes = _list_needed(index, folder, (VAE.name, pipelines.prompt_encoder.name))
+    notes = _list_needed(index, folder, pipelines)
     if class_name in pipelines.tasks:
         return index | {"_class_name": class_name}, notes
     others = (name for name in stored if name not in (*_PARTS, *_UNUSED_PARTS, "_class_name"))

@@ -1,12 +1,14 @@
-"""A CLIP tokenizer's files: read as transformers reads them, checked, and written for every version of it."""
+"""A tokenizer's files: read as transformers reads them, checked, and written for every version of it."""
 
 import json
 from dataclasses import dataclass, field
 from typing import Any
 
 from publisher.errors import SourceError
+from publisher.families.slots import CLIP_TOKENIZER, QWEN_TOKENIZER, T5_TOKENIZER
 from publisher.networks.config_fields import require_valid
 from publisher.schedulers import Config
+from publisher.sources.formats import chat_template, t5_pieces
 from publisher.sources.formats.config_files import encode, read_config, read_text
 from publisher.sources.formats.pipeline_fields import TokenizerFields
 from publisher.sources.locations.places import Place
@@ -19,7 +21,13 @@ _CONFIG, _SPECIAL, _ADDED, _WHOLE = (
 )
 _VOCABULARY, _MERGES = "vocab.json", "merges.txt"
 _END = "<|endoftext|>"
-_SPECIAL_TOKENS = {"bos_token": "<|startoftext|>", "eos_token": _END, "pad_token": _END, "unk_token": _END}
+_SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+# The special tokens that each class takes where its files name none.
+_USUAL_TOKENS = {
+    CLIP_TOKENIZER: dict.fromkeys(_SPECIAL_TOKENS, _END) | {"bos_token": "<|startoftext|>"},
+    QWEN_TOKENIZER: {"eos_token": _END, "pad_token": _END},
+    T5_TOKENIZER: {"eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>"},
+}
 _END_OF_WORD = "</w>"
 
 
@@ -34,13 +42,19 @@ def _added_token(content: str) -> Config:
 
 @dataclass
 class Tokenizer:
-    """`added` has, by id, the tokens that are matched whole: textual inversions and special ones."""
+    """`added` has, by id, the tokens that are matched whole: textual inversions and special ones.
+
+    CLIP's and Qwen's have `merges`. T5's has `pieces` instead: its tokenizer.json, without the added tokens.
+    """
 
     config: Config
     special: Config
     vocabulary: dict[str, int]
     merges: bytes
     added: dict[int, Config] = field(default_factory=dict)
+    pieces: Config | None = None
+    # The source's spiece.model, for the loaders that read nothing else.
+    sentencepiece: bytes | None = None
 
     @property
     def extra(self) -> dict[str, int]:
@@ -66,22 +80,34 @@ class Tokenizer:
             config |= {name: _content(self.special[name]) for name in _SPECIAL_TOKENS if name in self.special}
         if self.extra:
             files[_ADDED] = encode(self.extra)
-        return files | {
-            _CONFIG: encode(config),
-            _SPECIAL: encode(self.special),
-            _VOCABULARY: json.dumps(self.vocabulary, separators=(",", ":")).encode(),
-            _MERGES: self.merges,
-        }
+        files |= {_CONFIG: encode(config), _SPECIAL: encode(self.special)}
+        if self.pieces is None:
+            return files | {_VOCABULARY: _compact(self.vocabulary), _MERGES: self.merges}
+        added = [{"id": at} | _with_flags(self.added[at]) for at in sorted(self.added)]
+        files[_WHOLE] = _compact(self.pieces | {"added_tokens": added})
+        return files | ({t5_pieces.MODEL: self.sentencepiece} if self.sentencepiece else {})
 
 
-def original_files(folder: Place) -> dict[str, bytes]:
+def _compact(document: Config) -> bytes:
+    return json.dumps(document, separators=(",", ":")).encode()
+
+
+def _with_flags(token: Config) -> Config:
+    """An added token with just the fields that tokenizer.json requires."""
+    return {name: token.get(name, usual) for name, usual in _added_token(token["content"]).items()}
+
+
+def original_files(folder: Place, tokenizer: Tokenizer) -> dict[str, bytes]:
     """The source's own files, for transformers to load as the checks' reference."""
     vocabulary = [_WHOLE] if (folder / _WHOLE).is_file() else [_VOCABULARY, _MERGES]
     files = {}
-    for name in (_CONFIG, _SPECIAL, _ADDED, *vocabulary):
+    if tokenizer.pieces and _WHOLE not in vocabulary:
+        # transformers reads spiece.model only with a further package.
+        files[_WHOLE] = tokenizer.files()[_WHOLE]
+    for name in (_CONFIG, _SPECIAL, _ADDED, chat_template.FILE, *vocabulary):
         if not (file := folder / name).is_file():
             continue
-        if name == _MERGES:
+        if name in (_MERGES, chat_template.FILE):
             files[name] = read_text(file)
         else:
             document = file.read_json()
@@ -91,8 +117,14 @@ def original_files(folder: Place) -> dict[str, bytes]:
     return files
 
 
-def read_tokenizer(folder: Place) -> Tokenizer:
-    config: Config = _read_checked(folder / _CONFIG) | {"tokenizer_class": "CLIPTokenizer"}
+def read_tokenizer(folder: Place, class_name: str) -> Tokenizer:
+    config: Config = _read_checked(folder / _CONFIG) | {"tokenizer_class": class_name.removesuffix("Fast")}
+    template = config.pop("chat_template", None)
+    if class_name == QWEN_TOKENIZER:
+        config["chat_template"] = chat_template.read_chat_template(folder, template)
+    if class_name == T5_TOKENIZER:
+        # It adds the space anyway. With this field, transformers 4 passes over tokenizer.json.
+        config.pop("add_prefix_space", None)
     if isinstance(config.get("extra_special_tokens"), list):
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
     special = {name: config[name] for name in _SPECIAL_TOKENS if name in config}
@@ -107,15 +139,20 @@ def read_tokenizer(folder: Place) -> Tokenizer:
         added = {
             number: _added_token(content) for content, number in _numbered(folder / _ADDED).items()
         } | added
-    if (folder / _WHOLE).is_file():
-        holder = folder / _WHOLE
-        vocabulary, merges, whole_added = _split(holder)
-        added |= whole_added
+    tokenizer, holder = Tokenizer(config, special, {}, b"", added), folder / _WHOLE
+    if class_name == T5_TOKENIZER:
+        tokenizer.pieces, whole_added = t5_pieces.read_pieces(holder, config.get("extra_ids", 100))
+        tokenizer.vocabulary = t5_pieces.vocabulary_of(tokenizer.pieces)
+        if (folder / t5_pieces.MODEL).is_file():
+            tokenizer.sentencepiece = (folder / t5_pieces.MODEL).read_bytes()
+    elif holder.is_file():
+        tokenizer.vocabulary, tokenizer.merges, whole_added = _split(holder, class_name)
     else:
-        holder = folder / _MERGES
-        vocabulary, merges = _numbered(folder / _VOCABULARY), read_text(holder)
-    tokenizer = Tokenizer(config, special, vocabulary, merges, added)
-    for name, default in _SPECIAL_TOKENS.items():
+        holder, whole_added = folder / _MERGES, {}
+        tokenizer.vocabulary, tokenizer.merges = _numbered(folder / _VOCABULARY), read_text(holder)
+    added |= whole_added
+    vocabulary = tokenizer.vocabulary
+    for name, default in _USUAL_TOKENS[class_name].items():
         token = _content(special.get(name) or config.get(name) or default)
         if token not in vocabulary and token not in tokenizer.extra:
             named = _SPECIAL if name in special and (folder / _SPECIAL).is_file() else _CONFIG
@@ -127,12 +164,13 @@ def read_tokenizer(folder: Place) -> Tokenizer:
                 f"{folder / _CONFIG} has a wrong added_tokens_decoder: {number} is already "
                 f"{spelled[number]!r:.60}."
             )
-    _require_whole_merges(tokenizer, holder)
+    if tokenizer.pieces is None:
+        _require_whole_merges(tokenizer, holder, class_name)
     return tokenizer
 
 
 def _without_nulls(config: Config) -> Config:
-    """A special token that is null takes CLIP's usual one."""
+    """A special token that is null takes the usual one."""
     return {key: value for key, value in config.items() if value is not None or key not in _SPECIAL_TOKENS}
 
 
@@ -154,7 +192,7 @@ def _numbered(file: Place) -> dict[str, int]:
     return tokens
 
 
-def _split(file: Place) -> tuple[dict[str, int], bytes, dict[int, Config]]:
+def _split(file: Place, class_name: str) -> tuple[dict[str, int], bytes, dict[int, Config]]:
     document = file.read_json()
     try:
         pairs = (pair if isinstance(pair, str) else " ".join(pair) for pair in document["model"]["merges"])
@@ -165,10 +203,10 @@ def _split(file: Place) -> tuple[dict[str, int], bytes, dict[int, Config]]:
             return vocabulary, merges, added
     except (LookupError, TypeError, ValueError, AttributeError):
         pass
-    raise SourceError(f"{file} is not a CLIP tokenizer.")
+    raise SourceError(f"{file} is not a {'CLIP' if class_name == CLIP_TOKENIZER else 'Qwen'} tokenizer.")
 
 
-def _require_whole_merges(tokenizer: Tokenizer, file: Place) -> None:
+def _require_whole_merges(tokenizer: Tokenizer, file: Place, class_name: str) -> None:
     """With merges missing a tokenizer still loads, and spells words in pieces that the model never saw."""
     vocabulary, made = tokenizer.vocabulary, set()
     for number, line in enumerate(tokenizer.merges.decode(errors="replace").rstrip("\n").split("\n"), 1):
@@ -181,7 +219,8 @@ def _require_whole_merges(tokenizer: Tokenizer, file: Place) -> None:
                 "it again."
             )
     # Special tokens come after all that merges make.
-    last = min((vocabulary[token] for token in _SPECIAL_TOKENS.values() if token in vocabulary), default=0)
+    specials = (vocabulary[token] for token in _USUAL_TOKENS[class_name].values() if token in vocabulary)
+    last = min(specials, default=len(vocabulary) if class_name == QWEN_TOKENIZER else 0)
     words = (token for token, number in vocabulary.items() if number < last)
     if lost := [token for token in words if len(token.removesuffix(_END_OF_WORD)) > 1 and token not in made]:
         raise SourceError(

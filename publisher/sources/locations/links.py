@@ -14,4 +14,6 @@ def public_url(url: str) -> str:
 def file_name_of(url: str) -> str:
     """A last part with no file's ending is no name, and may be the secret of a shared link."""
     last = PurePosixPath(unquote(urlsplit(url).path)).name.partition(";")[0].lstrip(".")
-    return last if re.fullmatch(r"[^?=]+\.(safetensors|sft|ckpt|pth?|bin|zip)", last, re.I) else "download"
+    return (
+        last if re.fullmatch(r"[^?=]+\.(safetensors|sft|ckpt|pth?|bin|gguf|zip)", last, re.I) else "download"
+    )

@@ -14,8 +14,10 @@ CONFIG = "config.json"
 NETWORKS = tuple(SLOTS)
 TOKENIZERS = tuple(TOKENIZER_OF.values())
 CARRIED = ("scheduler", *TOKENIZERS, "feature_extractor")
-WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin")
+WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
 
+# Configs and tokenizers, with Qwen's chat template and T5's spiece.model.
+_SMALL_FILES = (".json", ".txt", ".jinja", ".model")
 _LIBRARY_NAMES = ("pytorch_lora_weights.", "adapter_model.", "diffusion_pytorch_model.")
 _NAMELESS_FOLDER = re.compile(r"unet|snapshots|[0-9a-f]{40}")
 _LICENCE = re.compile(r"(licen[cs]e([-_]model)?|notice)(\.(md|txt|rst|pdf))?", re.IGNORECASE)
@@ -177,7 +179,7 @@ def files_used(place: Place, networks: Collection[str]) -> list[Place]:
         return [place / CONFIG, *weight_files(place), *licence_files(place), *described]
     files = [place / INDEX, *licence_files(place)]
     for name in (*NETWORKS, *CARRIED):
-        files += [file for file in (place / name).children() if file.path.suffix in (".json", ".txt")]
+        files += [file for file in (place / name).children() if file.path.suffix in _SMALL_FILES]
         files += weight_files(place / name) if name in networks else []
     for component, network in NETWORK_OF.items() if is_export(place) else ():
         files += files_below(place / component) if network in networks else [place / component / CONFIG]
