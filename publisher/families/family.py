@@ -42,8 +42,8 @@ class Pipelines:
 
     @property
     def tasks(self) -> dict[str, Task]:
-        """The task of each class."""
-        return {name: task for task, name in self.by_task.items()} | dict(self.others)
+        """The task of each class, which is its first if it has several."""
+        return {name: task for task, name in reversed([*self.by_task.items()])} | dict(self.others)
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,19 @@ class Architecture:
 
 
 @dataclass(frozen=True)
+class CardSampling:
+    """The settings that a family's card gives, where its pipeline's defaults are others.
+
+    They hold for a source whose index and scheduler have the `marks`. An undistilled model of the same
+    architecture has other values there.
+    """
+
+    steps: int
+    guidance: float
+    marks: Mapping[str, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Family:
     """An official model, with the repository that holds its configs and tokenizer.
 
@@ -109,3 +122,10 @@ class Family:
     # Whether its repository asks people to accept its terms first.
     is_gated: bool = False
     is_non_commercial: bool = False
+    sampling: CardSampling | None = None
+    # The tokens that its card gives T5 or Qwen3, where they are fewer than its architecture's.
+    card_prompt_length: int | None = None
+
+    @property
+    def long_prompt_length(self) -> int:
+        return self.card_prompt_length or self.architecture.long_prompt_length

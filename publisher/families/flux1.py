@@ -1,6 +1,6 @@
 """FLUX.1 schnell and dev."""
 
-from publisher.families.family import Architecture, Family, LatentSpace, Pipelines
+from publisher.families.family import Architecture, CardSampling, Family, LatentSpace, Pipelines
 from publisher.families.slots import CLIP, PLAIN_VAES, T5, TEXT_ENCODER_2
 
 _SCHNELL = "black-forest-labs/FLUX.1-schnell"
@@ -9,7 +9,11 @@ _FLUX1 = Architecture(
     name="flux1",
     title="FLUX.1",
     pipelines=Pipelines(
-        by_task={"text-to-image": "FluxPipeline", "image-to-image": "FluxImg2ImgPipeline"},
+        by_task={
+            "text-to-image": "FluxPipeline",
+            "image-to-image": "FluxImg2ImgPipeline",
+            "inpainting": "FluxInpaintPipeline",
+        },
         controlled={},
         classes={
             "text_encoder": (CLIP,),
@@ -39,6 +43,8 @@ FAMILIES = (
         revision="741f7c3ce8b383c54771c7003378a50191e9efe9",
         license="apache-2.0",
         is_gated=True,
+        sampling=CardSampling(4, 0),
+        card_prompt_length=256,
         marks={},
         files=("9403429e0052277ac2a87ad800adece5481eecefd9ed334e1f348723621d2a0a",),
     ),

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from publisher.families.family import Architecture, Family, LatentSpace, Pipelines
+from publisher.families.family import Architecture, CardSampling, Family, LatentSpace, Pipelines
 from publisher.families.slots import QWEN3, TEXT_ENCODER
 
 _REPO, _REPO_9B = (f"black-forest-labs/FLUX.2-klein-{size}" for size in ("4B", "9B"))
@@ -10,7 +10,11 @@ _KLEIN = Architecture(
     name="flux2-klein",
     title="FLUX.2 klein",
     pipelines=Pipelines(
-        by_task={"text-to-image": "Flux2KleinPipeline"},
+        by_task={
+            "text-to-image": "Flux2KleinPipeline",
+            "image-to-image": "Flux2KleinPipeline",
+            "inpainting": "Flux2KleinInpaintPipeline",
+        },
         controlled={},
         classes={
             "text_encoder": QWEN3,
@@ -39,6 +43,7 @@ _KLEIN_9B = replace(
     context_width=12288,
     marks={**_KLEIN.marks, "joint_attention_dim": 12288},
 )
+_DISTILLED = CardSampling(4, 1, {"is_distilled": True})
 FAMILIES = (
     Family(
         name="flux2-klein-4b",
@@ -47,6 +52,7 @@ FAMILIES = (
         repo=_REPO,
         revision="e7b7dc27f91deacad38e78976d1f2b499d76a294",
         license="apache-2.0",
+        sampling=_DISTILLED,
         marks={},
         files=("ec3d4e733a771f61c052fb4856c48b336c55eaf2c65487c2a1faeb9bbda7a343",),
     ),
@@ -61,6 +67,7 @@ FAMILIES = (
         license_link=f"https://huggingface.co/{_REPO_9B}/blob/main/LICENSE.md",
         is_gated=True,
         is_non_commercial=True,
+        sampling=_DISTILLED,
         marks={},
         files=(),
     ),

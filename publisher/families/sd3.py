@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from publisher.families.family import Architecture, Family, LatentSpace, Pipelines
+from publisher.families.family import Architecture, CardSampling, Family, LatentSpace, Pipelines
 from publisher.families.slots import PLAIN_VAES, PROJECTING_CLIP, T5, TEXT_ENCODER_2
 
 _MEDIUM_REPO, _LARGE_REPO = (f"stabilityai/stable-diffusion-3.5-{size}" for size in ("medium", "large"))
@@ -14,6 +14,7 @@ _MEDIUM = Architecture(
         by_task={
             "text-to-image": "StableDiffusion3Pipeline",
             "image-to-image": "StableDiffusion3Img2ImgPipeline",
+            "inpainting": "StableDiffusion3InpaintPipeline",
         },
         controlled={},
         classes={
@@ -79,19 +80,22 @@ _CURRENT = tuple(
         is_gated=True,
         marks={},
         files=(file,),
+        sampling=sampling,
     )
-    for architecture, repo, revision, file in (
+    for architecture, repo, revision, file, sampling in (
         (
             _MEDIUM,
             _MEDIUM_REPO,
             "b940f670f0eda2d07fbb75229e779da1ad11eb80",
             "11fe06e22364b823dfeedc275912336b932b32a293a0b2f35ffac071990cc4de",
+            CardSampling(40, 4.5),
         ),
         (
             _LARGE,
             _LARGE_REPO,
             "ceddf0a7fdf2064ea28e2213e3b84e4afa170a0f",
             "ffef7a279d9134626e6ce0d494fba84fc1c7e720b3c7df2d19a09dc3796d8f93",
+            CardSampling(28, 3.5),
         ),
     )
 )

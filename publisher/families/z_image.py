@@ -1,14 +1,18 @@
 """Z-Image."""
 
 from publisher.families import flux1
-from publisher.families.family import Architecture, Family, Pipelines
+from publisher.families.family import Architecture, CardSampling, Family, Pipelines
 from publisher.families.slots import PLAIN_VAES, QWEN3, TEXT_ENCODER
 
 _Z_IMAGE = Architecture(
     name="z-image",
     title="Z-Image",
     pipelines=Pipelines(
-        by_task={"text-to-image": "ZImagePipeline", "image-to-image": "ZImageImg2ImgPipeline"},
+        by_task={
+            "text-to-image": "ZImagePipeline",
+            "image-to-image": "ZImageImg2ImgPipeline",
+            "inpainting": "ZImageInpaintPipeline",
+        },
         controlled={},
         classes={
             "text_encoder": QWEN3[::-1],
@@ -37,6 +41,7 @@ FAMILIES = (
         repo="Tongyi-MAI/Z-Image-Turbo",
         revision="f332072aa78be7aecdf3ee76d5c247082da564a6",
         license="apache-2.0",
+        sampling=CardSampling(8, 0, {"shift": 3}),
         marks={},
         files=("2407613050b809ffdff18a4ac99af83ea6b95443ecebdf80e064a79c825574a6",),
     ),

@@ -19,7 +19,6 @@ from publisher.sources.formats import detection, diffusers_folder, onnx_pipeline
 from publisher.sources.formats.blueprint import Blueprint
 from publisher.sources.formats.blueprint_reading import licences, read_blueprint
 from publisher.sources.formats.description import (
-    Description,
     describe_file,
     describe_name,
     describe_scheduler,
@@ -102,8 +101,6 @@ def _of_folder(recipe: Recipe, folder: Place, blueprint: Blueprint) -> Draft:
     refuse_unfit_fields(recipe, blueprint)
     official = (family.name for family in FAMILIES.values() if family.repo == recipe.source.repo)
     said = describe_name(folder).over(describe_scheduler(blueprint.scheduler))
-    if blueprint.pipelines.matches_flow:
-        said = Description()  # What names and schedulers say is known for UNets only.
     return Draft(folder, blueprint, {}, said, recipe.source.family or next(official, None))
 
 

@@ -41,6 +41,21 @@ def refuse_unfit_fields(recipe: Recipe, blueprint: Blueprint) -> None:
             raise SourceError(
                 f"`{name}` is for Stable Diffusion 1, 2 and XL, and the source is {title}. Remove the field."
             )
+    if blueprint.pipelines.matches_flow:
+        _require_whole_tokens(recipe, blueprint)
+
+
+def _require_whole_tokens(recipe: Recipe, blueprint: Blueprint) -> None:
+    """A transformer cuts a picture into tokens, each several latents wide."""
+    step = blueprint.geometry().pixels_per_latent * blueprint.settings(blueprint.denoiser).latents_per_token
+    sizes = {f"The variant {tag}": variant.size for tag, variant in recipe.variants.items()}
+    sizes |= {f"Sample {number}": sample.size for number, sample in enumerate(recipe.samples, 1)}
+    for owner, size in (sizes | {"`sampling`": recipe.sampling.size}).items():
+        if size and any(side % step for side in size):
+            raise SourceError(
+                f"{owner} has the size {size[0]}x{size[1]}, and {blueprint.family().architecture.title} "
+                f"needs multiples of {step}."
+            )
 
 
 def _swap_networks(recipe: Recipe, lineage: Lineage, draft: Draft) -> None:

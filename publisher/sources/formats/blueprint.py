@@ -83,7 +83,7 @@ class Blueprint:
         return Geometry(
             pixels_per_latent=vae.pixels_per_latent,
             prompt_length=min(filter(None, lengths), default=architecture.prompt_length),
-            long_prompt_length=architecture.long_prompt_length,
+            long_prompt_length=self.family().long_prompt_length,
             reads_hidden_states=self.pipelines.reads_hidden_states,
             pooled_width=denoiser.pooled_width
             if self.pipelines.matches_flow

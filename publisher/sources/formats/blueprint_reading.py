@@ -70,11 +70,15 @@ def read_blueprint(folder: Place, *, safety_checker: bool) -> Blueprint:
         class_name = class_in(blueprint.index, name)
         if class_name is None or (slot is SAFETY_CHECKER and not safety_checker):
             continue
-        if class_name not in (classes := blueprint.pipelines.classes.get(name, ())):
-            stated = blueprint.index["_class_name"]
+        if not (classes := blueprint.pipelines.classes.get(name)):
+            raise SourceError(
+                f"{folder / model_files.INDEX} has a wrong _class_name: it lists a {name}, and a "
+                f"{blueprint.index['_class_name']} has none."
+            )
+        if class_name not in classes:
             raise SourceError(
                 f"The {name} of {folder} is a {class_name[:100]}, by its {model_files.INDEX}; "
-                + (f"only {' or '.join(classes)} is supported." if classes else f"a {stated} has none.")
+                f"only {' or '.join(classes)} is supported."
             )
         if slot is SAFETY_CHECKER:
             _require_safety_files(blueprint, folder)

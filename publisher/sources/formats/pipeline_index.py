@@ -85,9 +85,8 @@ def read_index(folder: Place) -> tuple[Config, list[str]]:
     if not pipelines or not any(class_in(index, name) for name in with_role(pipelines.classes, "denoiser")):
         raise SourceError(
             f"{folder} is a {stated[:100]}, by its {model_files.INDEX}. Supported are the text-to-image, "
-            "image-to-image and inpainting pipelines of Stable Diffusion 1, 2 and XL, which have a unet; "
-            "InstructPix2Pix; and the text-to-image and image-to-image pipelines of Stable Diffusion 3, "
-            "FLUX.1, FLUX.2 klein and Z-Image, which have a transformer."
+            "image-to-image and inpainting pipelines of Stable Diffusion 1, 2, XL and 3, FLUX.1, FLUX.2 "
+            "klein and Z-Image, and InstructPix2Pix. Each needs its unet or transformer."
         )
     notes = _list_needed(index, folder, pipelines)
     if class_name in pipelines.tasks:
