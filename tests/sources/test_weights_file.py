@@ -158,7 +158,7 @@ def test_an_empty_state_dict_beside_the_weights_is_passed_over(file):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n", "git lfs pull"),
         (b"\n<!DOCTYPE html><title>Sign in</title>", "a web page"),
         (b'{"error": "Unauthorized"}', "JSON text"),
-        (b"GGUF\x03\x00\x00\x00", "GGUF"),
+        (b"GGUF\x03\x00\x00\x00", "truncated"),
         (b"\x89PNG\r\n\x1a\n", "not a checkpoint"),
         ((MAX_HEADER_SIZE + 1).to_bytes(8, "little") + b"{}", "past the limit"),
         ((500_000).to_bytes(8, "little") + b'{"a":' * 100_000, "nested past the limit"),
@@ -182,7 +182,7 @@ def test_a_pickle_past_the_limit_is_not_unpacked(file):
     ("value", "message"),
     [
         (torch.nn.Linear(2, 2), "no named tensors"),
-        ({"w": torch.ones(4, dtype=torch.int8)}, "Quantized"),
+        ({"w": torch.ones(4, dtype=torch.int8)}, "is quantized"),
         ({"w": torch.ones(1).expand(10**6, 10**6)}, "more elements than are stored"),
     ],
     ids=["module", "integers", "expanded"],

@@ -21,6 +21,8 @@ from publisher.sources.locations.places import reporting_file_errors
 
 MAX_HEADER_SIZE = 32 * 10**6
 MAX_RANK = 8
+# Decoding this many values at a time keeps what it needs on the way in the CPU's cache.
+DECODED_AT_ONCE = 2**16
 
 # By safetensors' names.
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -58,6 +60,12 @@ class WeightsFile:
     def damaged(self, cause: str) -> SourceError:
         return SourceError(f"{self.label} is damaged: {cause}. Download or copy it again.")
 
+    def unreadable(self, evidence: str) -> SourceError:
+        return SourceError(
+            f"{self.label} is quantized in a way that cannot be read: {evidence[:300]}. "
+            "Use the fp32, fp16, bf16, fp8 or GGUF file."
+        )
+
     def truncated(self, needed: int | None = None) -> SourceError:
         sizes = f": it has {self.size:,} of at least {needed:,} bytes" if needed else ""
         return SourceError(f"{self.label} is truncated{sizes}. Download or copy it again.")
@@ -67,12 +75,14 @@ class WeightsFile:
 class Contents:
     """What a weights file holds.
 
-    `metadata` is the text in a safetensors header, or beside a pickle's tensors.
+    `metadata` is the text in a safetensors header, or beside a pickle's tensors. `notes` are sentences for
+    the card.
     """
 
     label: str
     tensors: Tensors
     metadata: dict[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -94,8 +104,13 @@ class Extent:
             return math.prod(self.shape)
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
+    @property
+    def quantization(self) -> str | None:
+        """The name of its type, if that has fewer than 16 bits."""
+        return "fp8" if self.dtype.startswith("F8") else None
+
     def stored(self) -> StoredTensor:
-        is_plain = self.dtype in ("F32", "F16") and self.strides is None and self.span > 0
+        is_plain = self.dtype in ("F32", "F16", "BF16") and self.strides is None and self.span > 0
         is_aligned = is_plain and self.offset % DTYPES[self.dtype].itemsize == 0
         return StoredTensor(self.shape, self.read, self._map if is_aligned else None)
 
@@ -116,22 +131,25 @@ class Extent:
                 f"{self.file.label} has a stretch of zeros in {self.name}, as an unfinished download has. "
                 "Download or copy it again."
             )
-        return array
+        return self._decoded(array)
+
+    def read_bytes(self, count: int) -> Array:
+        data = np.empty(count, np.uint8)
+        self._fill(data.data)
+        return data
+
+    def _decoded(self, stored: Array) -> Array:
+        return widened_fp8(stored, np.float16) if self.dtype.startswith("F8") else stored
 
     def _read(self) -> Array:
+        """The values in the type that the file has them in."""
         # Integers pass only as scalars, which is how some trainers store a LoRA's alpha.
         is_float = self.dtype.startswith(("F", "BF"))
         if self.dtype not in DTYPES or (not is_float and math.prod(self.shape) > 1):
-            raise SourceError(
-                f"{self.file.label} stores {self.name} as {self.dtype}. Quantized checkpoints cannot be "
-                "converted: use the fp32, fp16 or bf16 file."
-            )
+            raise self.file.unreadable(f"it stores {self.name} as {self.dtype}")
         if math.prod(filter(None, self.shape)) > (self.span or self.file.size):
             raise self.file.damaged(f"{self.name} has more elements than are stored")
-        flat = np.empty(self.span, DTYPES[self.dtype])
-        self._fill(flat.view(np.uint8).data)
-        if self.dtype.startswith("F8"):
-            flat = flat.astype(np.float16)
+        flat = self.read_bytes(self.span * DTYPES[self.dtype].itemsize).view(DTYPES[self.dtype])
         if self.strides is None or not flat.size:
             return flat.reshape(self.shape)
         strides = [s * flat.itemsize * (size > 1) for size, s in zip(self.shape, self.strides, strict=True)]
@@ -154,6 +172,35 @@ class Extent:
             self._require_unchanged(handle)
         if count != len(buffer):
             raise self.file.truncated()
+
+
+@dataclass(frozen=True)
+class Header:
+    """What a file lists, before any scale is joined to its weight."""
+
+    extents: dict[str, Extent]
+    metadata: dict[str, str] = field(default_factory=dict)
+
+
+def require_apart(file: WeightsFile, spans: list[tuple[int, int, str]]) -> None:
+    """Refuse tensors that overlap or pass the file's end. Each span is a start, an end and a name."""
+    reached = 0
+    for begin, end, name in sorted(spans):
+        if begin < min(reached, end):
+            raise file.damaged(f"{name} overlaps another tensor")
+        reached = max(reached, end)
+    if reached > file.size:
+        raise file.truncated(reached)
+
+
+def widened_fp8(stored: Array, dtype: type[np.floating[Any]]) -> Array:
+    """Looks each byte up, which is several times as fast as a cast."""
+    table = np.arange(256, dtype=np.uint8).view(stored.dtype).astype(dtype)
+    codes, result = stored.reshape(-1).view(np.uint8), np.empty(stored.size, dtype)
+    for start in range(0, len(codes), DECODED_AT_ONCE):
+        part = slice(start, start + DECODED_AT_ONCE)
+        table.take(codes[part], out=result[part], mode="clip")
+    return result.reshape(stored.shape)
 
 
 def are_counts(values: object) -> bool:

@@ -15,8 +15,8 @@ from publisher.sources.formats.inert_pickle import Global, Persistent, PickledCa
 from publisher.sources.formats.tensors import (
     DTYPES,
     MAX_HEADER_SIZE,
-    Contents,
     Extent,
+    Header,
     WeightsFile,
     are_counts,
 )
@@ -59,7 +59,7 @@ def _parsing(file: WeightsFile) -> Iterator[None]:
         raise file.damaged(str(error)[:200]) from None
 
 
-def read_zip(file: WeightsFile) -> Contents:
+def read_zip(file: WeightsFile) -> Header:
     with _parsing(file), file.path.open("rb") as handle:
         if not zipfile.is_zipfile(handle):
             raise file.truncated()
@@ -89,10 +89,10 @@ def read_zip(file: WeightsFile) -> Contents:
             storages[info.filename.removeprefix(f"{root}data/")] = storage
         with archive.open(index) as member:
             pickled = io.BytesIO(member.read(index.file_size))
-        return _contents(file, inert_pickle.load(pickled, []), storages)
+        return _header(file, inert_pickle.load(pickled, []), storages)
 
 
-def read_legacy(file: WeightsFile) -> Contents:
+def read_legacy(file: WeightsFile) -> Header:
     """The format before torch 1.6: five pickles, then each storage after its number of elements."""
     with _parsing(file), file.path.open("rb") as handle:
         head = io.BytesIO(handle.read(MAX_HEADER_SIZE))
@@ -108,7 +108,7 @@ def read_legacy(file: WeightsFile) -> Contents:
             position += 8 + storages[key].size
             if position > file.size:
                 raise file.truncated(position)
-        return _contents(file, root, storages)
+        return _header(file, root, storages)
 
 
 def _item_sizes(references: list[Persistent]) -> Iterator[tuple[str, int]]:
@@ -122,13 +122,13 @@ def _items(value: Any) -> dict[str, Any]:
     return value.items if isinstance(value, PickledCall) else value if isinstance(value, dict) else {}
 
 
-def _contents(file: WeightsFile, root: Any, storages: Mapping[str, _Storage]) -> Contents:
+def _header(file: WeightsFile, root: Any, storages: Mapping[str, _Storage]) -> Header:
     """Merge tools leave weights both beside and inside `state_dict`; loaders take the inner ones."""
     levels = [_items(root)]
     # A textual inversion keeps its token as `name`, and its vectors one level down or as the whole file.
     metadata = {name: value for name, value in levels[0].items() if isinstance(value, str)}
     if bare := _extent(file, "emb_params", root, storages):
-        return Contents(file.label, {bare.name: bare.stored()})
+        return Header({bare.name: bare})
     if vectors := _items(levels[0].get("string_to_param")):
         levels = [
             {
@@ -142,8 +142,8 @@ def _contents(file: WeightsFile, root: Any, storages: Mapping[str, _Storage]) ->
         levels.append(inner)
     for level in reversed(levels):
         extents = (_extent(file, name, value, storages) for name, value in level.items())
-        if tensors := {extent.name: extent.stored() for extent in extents if extent}:
-            return Contents(file.label, tensors, metadata)
+        if named := {extent.name: extent for extent in extents if extent}:
+            return Header(named, metadata)
     raise SourceError(
         f"{file.label} holds no named tensors. If it is a pickled model, save that model's state_dict()."
     )

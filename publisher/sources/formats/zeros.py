@@ -21,7 +21,8 @@ def has_hole(name: str, array: Array, *, may_be_zero: bool) -> bool:
         return False
     data = array.reshape(-1).view(np.uint8)
     # One number from each block rules out almost every tensor.
-    if array.reshape(-1).view(f"u{array.itemsize}")[:: _BLOCK // array.itemsize].all():
+    is_zero = array.reshape(-1).view(f"u{array.itemsize}")[:: _BLOCK // array.itemsize] == 0
+    if not is_zero[0] and not (is_zero[1:] & is_zero[:-1]).any():
         return False
     if not data.any():
         return not may_be_zero
