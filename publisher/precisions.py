@@ -1,7 +1,7 @@
 """The precisions, as data: what each computes in, how it stores weights, and what its checks allow."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from publisher.families.components import STEP_ROLES
 from publisher.families.slots import Role
@@ -65,6 +65,71 @@ _INT8 = Precision(
 )
 
 PRECISIONS = {precision.name: precision for precision in (_FP32, _FP16, _INT8)}
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """A way to store weights in blocks, whatever the arithmetic. A variant's `weights` names one.
+
+    The checks' picture is held to `least_psnr`, against the source with the same rounded weights. Against
+    the source itself a graph may err by `loss_limit`, and a card's samples must reach `least_sample_psnr`. These two only stop ruin.
+    """
+
+    name: str
+    spellings: tuple[str, ...]
+    bits: int
+    # With the scales, and the layers that stay wider.
+    bytes_per_parameter: float
+    # Whether a CPU may round a denoiser's activations to 8 bits, which errs far less than these weights do.
+    rounds_activations: bool
+    least_psnr: float
+    loss_limit: float
+    least_sample_psnr: float
+
+
+_WEIGHTS_INT4 = WeightFormat(
+    "int4",
+    spellings=("i4", "4bit", "q4"),
+    bits=4,
+    bytes_per_parameter=0.65,
+    rounds_activations=True,
+    least_psnr=_INT8.least_psnr,
+    loss_limit=0.6,
+    least_sample_psnr=11,
+)
+_WEIGHTS_INT8 = WeightFormat(
+    "int8",
+    spellings=("i8", "8bit", "q8"),
+    bits=8,
+    bytes_per_parameter=1.08,
+    rounds_activations=False,
+    least_psnr=_FP32.least_psnr,
+    loss_limit=0.15,
+    least_sample_psnr=_INT8.least_sample_psnr,
+)
+
+# The narrowest first.
+WEIGHT_FORMATS = {each.name: each for each in (_WEIGHTS_INT4, _WEIGHTS_INT8)}
+# The word of a recipe for weights that are not in blocks.
+FLOAT_WEIGHTS = "float"
+
+
+def narrowest(weights: Iterable[str | None]) -> WeightFormat | None:
+    """Of the named formats, the one with the fewest bits. None if all are floats."""
+    names = set(weights)
+    return next((each for name, each in WEIGHT_FORMATS.items() if name in names), None)
+
+
+def picture_limits(precision: Precision, weights: Iterable[str | None]) -> Precision:
+    """The precision, with the limits for pictures by components whose weights have these formats."""
+    if (stored := narrowest(weights)) is None:
+        return precision
+    return replace(
+        precision,
+        name=f"{precision.name} with {stored.name} weights",
+        least_psnr=min(precision.least_psnr, stored.least_psnr),
+        least_sample_psnr=min(precision.least_sample_psnr, stored.least_sample_psnr),
+    )
 
 
 def coarsest(names: Iterable[str]) -> Precision:

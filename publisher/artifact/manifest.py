@@ -9,6 +9,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from publisher.errors import PublisherError
+from publisher.families.slots import SLOTS
 
 FORMAT_VERSION = 1
 # The fields that a manifest takes from its recipe as they are, and that no graph depends on.
@@ -145,6 +146,10 @@ class Lineage(Record):
     prediction_type: str | None = None
     zero_terminal_snr: bool | None = None
     unet: Origin | None = None
+    transformer: Origin | None = None
+    text_encoder: Origin | None = None
+    text_encoder_2: Origin | None = None
+    text_encoder_3: Origin | None = None
     vae: Origin | None = None
     controlnets: dict[str, Origin] = {}
     loras: tuple[AppliedLora, ...] = ()
@@ -154,6 +159,11 @@ class Lineage(Record):
     sampling: SamplingRecord = SamplingRecord()
     components: tuple[str, ...] | None = None
     safety_checker: bool = True
+
+    @property
+    def swaps(self) -> dict[str, Origin]:
+        """The networks that replace the source's own, by slot."""
+        return {name: swap for name in SLOTS if isinstance(swap := getattr(self, name, None), Origin)}
 
 
 class Port(Record):
@@ -170,6 +180,9 @@ class CheckResult(Record):
     `relative_error` is that of the graph as it runs, and `unrounded_error` that of the same graph with
     nothing rounded. `projected_activation` is the largest fp16 value to expect in pictures of
     `projected_side` pixels.
+
+    With weights in blocks, both errors are against the source with the same rounded weights, and `loss` is
+    the error of the graph as it runs against the source itself.
     """
 
     provider: str
@@ -183,12 +196,18 @@ class CheckResult(Record):
     projected_activation: float | None = None
     projected_side: int | None = None
     psnr: float | None = None
+    loss: float | None = None
+    loss_limit: float | None = None
 
 
 class ComponentRecord(Record):
-    """`safeguards` are sentences for the card on what keeps a reduced precision safe."""
+    """`safeguards` are sentences for the card on what keeps a reduced precision safe.
+
+    `weights` names the format of weights that are stored in blocks.
+    """
 
     precision: str
+    weights: str | None = None
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     fused: dict[str, int] = {}
@@ -222,6 +241,7 @@ class Manifest(Record):
 
     `files` is the payload, which SHA256SUMS lists and `digest` (`sha256:...`) names.
     `card_files` are the pictures that the card shows. `pipeline` is the diffusers class, None for a lone VAE.
+    `gated` are the sources that were gated on the Hub, and None if it could not be asked.
     `left_out` names the components that the source has and the artifact lacks.
     `repacked` graphs are someone else's export, with its limits on sizes.
     `scheduler` and `sampling` are what the artifact draws with, and `tokens` its textual inversions.
@@ -234,6 +254,7 @@ class Manifest(Record):
     license: str
     license_name: str | None = None
     license_link: str | None = None
+    gated: tuple[str, ...] | None = None
     digest: str
     build_key: str
     family: str | None

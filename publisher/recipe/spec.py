@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 from pydantic import BaseModel, ConfigDict, Field
 
 from publisher.families.components import recipe_name, role_of
+from publisher.families.slots import SLOTS
 from publisher.precisions import PRECISIONS
 from publisher.schedulers import CONSISTENCY_CLASSES
 
@@ -159,3 +160,8 @@ class Recipe(Resolved):
     samples: tuple[Sample, ...] = ()
     card: Card = Card()
     variants: dict[str, Variant]
+
+    @property
+    def swaps(self) -> dict[str, Location]:
+        """The networks that replace the source's own, by slot."""
+        return {name: swap for name in SLOTS if isinstance(swap := getattr(self, name, None), Location)}
