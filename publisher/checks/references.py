@@ -117,10 +117,19 @@ class References(ABC):
         (encoder,) = self.components("encoder")
         return self.outputs(encoder, Probe(probe.batch, probe.height, probe.width))["latent_sample"]
 
-    def tokenize(self, component: str, prompts: list[str], length: int) -> Array:
+    def tokenize(self, component: str, probe: Probe) -> Arrays:
         from publisher.checks.source_pipeline import source_tokenizer
 
         tokenizer = source_tokenizer(self.checkpoint, component)
-        return np.array(
-            tokenizer(prompts, padding="max_length", max_length=length, truncation=True).input_ids, np.int32
+        prompts = [probe.prompts[at % len(probe.prompts)] for at in range(probe.batch)]
+        if tokenizer.chat_template:
+            chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+            prompts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
+        tokens = tokenizer(
+            prompts,
+            padding="max_length",
+            max_length=probe.tokens,
+            truncation=True,
+            return_attention_mask=True,
         )
+        return {name: np.array(tokens[name], np.int64) for name in ("input_ids", "attention_mask")}

@@ -60,7 +60,8 @@ def streamed_module(network: Network, dtype: str = "float32") -> Any:
     module, names = skeleton(network.class_name, network.config)
     for layer in module.modules():
         own = {name: network.tensors[names[value]] for name, value in layer.named_parameters(recurse=False)}
-        if next(layer.children(), None) is not None:
+        # FLUX.2's pipeline reads a batch norm's statistics, and never calls it.
+        if next(layer.children(), None) is not None or isinstance(layer, torch.nn.BatchNorm2d):
             _assign(layer, tensors=own, dtype=dtype)
         elif own:
             _release(layer)
@@ -71,8 +72,10 @@ def streamed_module(network: Network, dtype: str = "float32") -> Any:
 
 def call(network: Network, role: Role, module: Any, inputs: Arrays) -> Mapping[str, torch.Tensor]:
     """Call the network's module as its graph for this role was traced."""
-    run = kind_of(network.class_name).torch_network.calls[role].run
-    return run(module, **{name: torch.from_numpy(array) for name, array in inputs.items()})
+    own = kind_of(network.class_name).torch_network.calls[role]
+    return (own.reference or own.run)(
+        module, **{name: torch.from_numpy(array) for name, array in inputs.items()}
+    )
 
 
 def run_in_torch(network: Network, role: Role, inputs: Arrays) -> Arrays:

@@ -22,6 +22,7 @@ BOOL = ir.DataType.BOOL
 # By the name of a precision's arithmetic.
 FLOAT_TYPES = {"fp32": FP32, "fp16": FP16}
 MICROSOFT = "com.microsoft"
+RMS_NORM = "SimplifiedLayerNormalization"
 # The key under which an fp16 constant keeps its fp32 bytes.
 UNROUNDED = "unrounded"
 
@@ -307,3 +308,8 @@ def replace(node: ir.Node, outputs: Sequence[ir.Value | None]) -> None:
             old.replace_all_uses_with(new, replace_graph_outputs=True)
             old.name, new.name = None, name
     graph.remove(node, safe=True)
+
+
+def is_fused(node: ir.Node) -> bool:
+    """Whether the operator is onnxruntime's own. One of those lies in the standard domain."""
+    return node.domain == MICROSOFT or (node.domain, node.op_type) == ("", RMS_NORM)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from publisher.graph.emitter import FP32, Dim, Emitter, dtype_of, sizes_of
+from publisher.graph.emitter import FP32, RMS_NORM, Dim, Emitter, dtype_of, sizes_of
 
 # Low enough for softmax to give 0, and far from fp16's end.
 MASKED = -10_000.0
@@ -36,6 +36,17 @@ def gelu(emit: Emitter, x: ir.Value) -> Values:
     return [emit.elementwise("Mul", doubled, emit.scalar(0.5, x))]
 
 
+def fast_gelu(emit: Emitter, x: ir.Value) -> Values:
+    """GELU by its tanh approximation. The cube in it passes the end of fp16 from 41 on."""
+    wide = emit.cast(x, FP32)
+    squared = emit.elementwise("Mul", emit.elementwise("Mul", wide, wide), emit.scalar(0.044715, wide))
+    cubic = emit.elementwise("Mul", wide, emit.elementwise("Add", squared, emit.scalar(1, wide)))
+    gate = emit.elementwise(
+        "Sigmoid", emit.elementwise("Mul", cubic, emit.scalar(math.sqrt(8 / math.pi), wide))
+    )
+    return [emit.elementwise("Mul", x, emit.cast(gate, dtype_of(x)))]
+
+
 def bias_split_gelu(emit: Emitter, x: ir.Value, bias: ir.Value) -> Values:
     signal, gate = emit.split(emit.elementwise("Add", x, bias), 2)
     return [emit.op("Mul", signal, *gelu(emit, gate))]
@@ -53,15 +64,23 @@ def bias_add(emit: Emitter, x: ir.Value, bias: ir.Value, skip: ir.Value) -> Valu
     return [_sum(emit, x, bias, skip)]
 
 
+def _over_root_mean_square(emit: Emitter, wide: ir.Value, epsilon: float) -> ir.Value:
+    mean = emit.reduce("ReduceMean", emit.elementwise("Pow", wide, emit.scalar(2, wide)))
+    return emit.elementwise("Div", wide, emit.op("Sqrt", emit.op("Add", mean, emit.scalar(epsilon, wide))))
+
+
 def layer_norm(
     emit: Emitter, x: ir.Value, gamma: ir.Value, beta: ir.Value, *, epsilon: float, axis: int = -1
 ) -> Values:
     wide = emit.cast(x, FP32)
     centred = emit.elementwise("Sub", wide, emit.reduce("ReduceMean", wide))
-    variance = emit.reduce("ReduceMean", emit.elementwise("Pow", centred, emit.scalar(2, wide)))
-    deviation = emit.op("Sqrt", emit.op("Add", variance, emit.scalar(epsilon, wide)))
-    normal = emit.cast(emit.elementwise("Div", centred, deviation), dtype_of(x))
+    normal = emit.cast(_over_root_mean_square(emit, centred, epsilon), dtype_of(x))
     return [emit.elementwise("Add", emit.elementwise("Mul", normal, gamma), beta)]
+
+
+def rms_norm(emit: Emitter, x: ir.Value, gamma: ir.Value, *, epsilon: float, axis: int = -1) -> Values:
+    normal = emit.cast(_over_root_mean_square(emit, emit.cast(x, FP32), epsilon), dtype_of(x))
+    return [emit.elementwise("Mul", normal, gamma)]
 
 
 def skip_layer_norm(
@@ -181,17 +200,50 @@ def attention(
     return [emit.reshape(emit.transpose(attended, 0, 2, 1, 3), (batch, length, width))]
 
 
+def rotary_embedding(
+    emit: Emitter, x: ir.Value, positions: ir.Value, cosines: ir.Value, sines: ir.Value, *, interleaved: int
+) -> Values:
+    """Turns each pair of a head's numbers: neighbours if `interleaved`, and else one from each half."""
+    (batch, length, width), pairs = sizes_of(x), sizes_of(cosines)[1]
+    assert isinstance(width, int) and isinstance(pairs, int)
+    heads = width // (2 * pairs)
+
+    def joined(first: ir.Value, second: ir.Value) -> ir.Value:
+        *leading, last = sizes_of(first)
+        both = emit.op("Concat", first, second, axis=-1, shape=(*leading, 2 * last))
+        return emit.reshape(both, (*leading[:3], 2 * pairs))
+
+    def at_positions(table: ir.Value) -> ir.Value:
+        rows = emit.op("Gather", table, positions, shape=(batch, length, pairs))
+        rows = emit.reshape(rows, (batch, length, 1, pairs, *[1] * interleaved))
+        return joined(rows, rows)
+
+    by_head = emit.reshape(x, (batch, length, heads, 2 * pairs))
+    first, second = emit.split(
+        emit.reshape(x, (batch, length, heads, pairs, 2)) if interleaved else by_head, 2
+    )
+    turned = joined(emit.elementwise("Mul", second, emit.scalar(-1, x)), first)
+    terms = [
+        emit.elementwise("Mul", part, at_positions(table))
+        for part, table in ((by_head, cosines), (turned, sines))
+    ]
+    return [emit.reshape(emit.elementwise("Add", *terms), (batch, length, width))]
+
+
 DEFINITIONS: dict[str, Callable[..., Values]] = {
     "ms.BiasAdd": bias_add,
     "ms.BiasSplitGelu": bias_split_gelu,
+    "ms.FastGelu": fast_gelu,
     "ms.Gelu": gelu,
     "ms.GroupNorm": group_norm,
     "ms.MultiHeadAttention": attention,
     "ms.NhwcConv": nhwc_conv,
     "ms.QuickGelu": quick_gelu,
+    "ms.RotaryEmbedding": rotary_embedding,
     "ms.SkipGroupNorm": skip_group_norm,
     "ms.SkipLayerNormalization": skip_layer_norm,
     "LayerNormalization": layer_norm,
+    RMS_NORM: rms_norm,
 }
 
 
@@ -200,9 +252,11 @@ def features_of(node: ir.Node) -> set[str]:
     features = {node.op_type}
     if node.op_type == "MultiHeadAttention":
         _, key, value, _, _, bias = (*node.inputs, *[None] * 5)[:6]
+        bias_heads = bias.shape[1] if bias is not None and len(bias.shape or ()) == 4 and bias.shape else None
         forms = {
             "PackedAttention": key is None or value is None,
             "AttentionBias": bias is not None,
+            "BiasForAllHeads": bias_heads == 1 != node.attributes.get_int("num_heads"),
             "CausalAttention": node.attributes.get_int("unidirectional", 0),
         }
         features |= {form for form, used in forms.items() if used}

@@ -9,7 +9,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from publisher.graph.emitter import FP16, FP32, MICROSOFT, operator_of
+from publisher.graph.emitter import FP16, FP32, is_fused, operator_of
 from publisher.graph.expansions import features_of
 from publisher.targets.providers import TARGETS
 from publisher.targets.target import Target
@@ -19,6 +19,7 @@ _FORMS = {
     "PackedAttention": "packed inputs",
     "CausalAttention": "a causal mask",
     "AttentionBias": "an attention bias",
+    "BiasForAllHeads": "one attention bias for all heads",
 }
 _RANDOM = {
     "Bernoulli",
@@ -225,7 +226,7 @@ def nodes(model: ir.Model, target: Target) -> Iterator[Finding]:
     found: Counter[Finding] = Counter()
     version = model.opset_imports.get("", 0)
     for node in ir.traversal.RecursiveGraphIterator(model.graph):
-        if node.domain == MICROSOFT:
+        if is_fused(node):
             found.update(_fused_node(node, target))
         elif node.domain in ("", "ai.onnx.ml"):
             found.update(_standard_node(node, target, version))

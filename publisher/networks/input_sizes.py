@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from publisher.errors import BuildError
 from publisher.graph.tracing.sizes import RunTimeSizes
 from publisher.template import GraphSpec
 
@@ -15,15 +16,27 @@ def prompt_length(spec: GraphSpec, sizes: RunTimeSizes, most: int | None = None)
     return spec.geometry.prompt_length if spec.batch else sizes.named("sequence_length", 2, most)
 
 
-def picture_sides(spec: GraphSpec, sizes: RunTimeSizes, prefix: str = "") -> tuple[Any, Any]:
+def long_prompt_length(spec: GraphSpec, sizes: RunTimeSizes, before: int = 0) -> Any:
+    """The tokens of T5 or Qwen3, with `before` more from another text encoder."""
+    return before + spec.geometry.long_prompt_length if spec.batch else sizes.named("sequence_length", 2)
+
+
+def picture_sides(
+    spec: GraphSpec, sizes: RunTimeSizes, prefix: str = "", multiple_of: int = 1
+) -> tuple[Any, Any]:
     """The height and the width in pixels."""
     if spec.size:
         return spec.size[1], spec.size[0]
-    return sizes.named(f"{prefix}height"), sizes.named(f"{prefix}width")
+    height, width = (sizes.named(prefix + side, multiple_of=multiple_of) for side in ("height", "width"))
+    return height, width
 
 
-def latent_sides(spec: GraphSpec, sizes: RunTimeSizes, prefix: str = "") -> tuple[Any, Any]:
+def latent_sides(
+    spec: GraphSpec, sizes: RunTimeSizes, prefix: str = "", multiple_of: int = 1
+) -> tuple[Any, Any]:
     """The height and the width in latents."""
-    height, width = picture_sides(spec, sizes, prefix)
+    height, width = picture_sides(spec, sizes, prefix, multiple_of)
     scale = spec.geometry.pixels_per_latent
+    if spec.size and (height % (step := scale * multiple_of) or width % step) and multiple_of > 1:
+        raise BuildError(f"`size` is {width}x{height}, and this model takes multiples of {step}.")
     return (height // scale, width // scale) if spec.size else (height, width)

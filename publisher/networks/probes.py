@@ -34,6 +34,10 @@ class Probe:
         return f"batch {self.batch}{size}" + (f", {self.tokens} tokens" if self.tokens else "")
 
 
+# One prompt of these is cut, and one is nearly all padding.
+SHORT_PROMPTS = Probe(len(PROMPTS), tokens=40)
+
+
 class Feeder(Protocol):
     """The source's other networks, from which a component's inputs are chained as in a pipeline."""
 
@@ -56,8 +60,8 @@ class Feeder(Protocol):
     def latents(self, probe: Probe) -> Array:
         """What the source's encoder makes of pictures."""
 
-    def tokenize(self, component: str, prompts: list[str], length: int) -> Array:
-        """The prompts as the source's own tokenizer gives them to this text encoder."""
+    def tokenize(self, component: str, probe: Probe) -> Arrays:
+        """`input_ids` and `attention_mask` of the probe's prompts, from this text encoder's own tokenizer."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,17 @@ def picture_probes(spec: GraphSpec, fixed_batch: int | None, native_side: int | 
             *([Probe(1, native_side, native_side)] if native_side else []),
         ]
     return [replace(probe, batch=fixed_batch or probe.batch) for probe in probes]
+
+
+def long_prompt_probes(spec: GraphSpec, fixed_batch: int | None, native_side: int | None) -> list[Probe]:
+    """For T5 and Qwen3, where a token costs billions of operations. Only `full` checks the whole length."""
+    whole = Probe(fixed_batch or 1, tokens=spec.geometry.long_prompt_length)
+    return [whole] if fixed_batch else [SHORT_PROMPTS, Probe(1, tokens=9), *([whole] if native_side else [])]
+
+
+def penultimate_state(outputs: Arrays) -> Array:
+    """Of a text encoder that gives all its hidden states."""
+    return [state for name, state in outputs.items() if name.startswith("hidden_states.")][-2]
 
 
 def cycled(array: Any, count: int, axis: int = 0) -> Array:

@@ -53,6 +53,12 @@ def skeleton(class_name: str, config: Config) -> tuple[Any, dict[Any, str]]:
     except Exception as error:  # The libraries meet a wrong value with whatever error comes first.
         cause = " ".join(str(error).split())[:300]
         raise SourceError(f"The config.json does not describe a {class_name}: {cause}") from error
+    stored = module.state_dict().keys()
+    for name, buffer in list(module.named_buffers()):
+        # To a build, a buffer that checkpoints store is one more weight.
+        if name in stored and buffer.is_floating_point():
+            owner, _, own = name.rpartition(".")
+            setattr(module.get_submodule(owner), own, torch.nn.Parameter(buffer, requires_grad=False))
     for child in module.modules():
         # The one buffer that no checkpoint needs to supply.
         if hasattr(child, "position_ids"):

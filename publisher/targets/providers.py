@@ -30,7 +30,9 @@ _CPU = Target(
     "onnxruntime",
     precisions=("fp32", "fp16", "int8"),
     fused={
-        **_since("1.14", "DynamicQuantizeMatMul"),
+        **_since("1.14", "DynamicQuantizeMatMul FastGelu SimplifiedLayerNormalization"),
+        **_since("1.17", "RotaryEmbedding"),
+        **_since("1.20", "BiasForAllHeads"),
         **_since("1.16", "MultiHeadAttention AttentionBias"),
         **_since("1.18", "CausalAttention"),
     },
@@ -39,7 +41,7 @@ _CPU = Target(
     other_fused=_names(
         f"{_COMMON_FUSED} {_QUANTIZED} FusedConv FusedGemm Gelu GroupQueryAttention MatMulIntegerToFloat "
         "QGemm QLinearAdd QLinearConcat QLinearConv QLinearMul QLinearSigmoid QLinearSoftmax QuickGelu "
-        "RotaryEmbedding SkipLayerNormalization"
+        "SkipLayerNormalization"
     ),
     newest_opset=28,
 )
@@ -54,16 +56,18 @@ _CUDA = Target(
     exact_options={"use_tf32": "0"},
     fused={
         **_since("1.14", "Gelu GroupNorm NhwcConv QuickGelu SkipLayerNormalization"),
+        **_since("1.14", "FastGelu SimplifiedLayerNormalization"),
         **_since("1.15", "AttentionBias BiasAdd MultiHeadAttention PackedAttention"),
-        **_since("1.17", "BiasSplitGelu SkipGroupNorm"),
+        **_since("1.17", "BiasSplitGelu RotaryEmbedding SkipGroupNorm"),
         **_since("1.19", "CausalAttention"),
+        **_since("1.20", "BiasForAllHeads"),
     },
     widths={"BiasSplitGelu": (2560, 5120, 6144, 10240, 12288), "BiasAdd": (320, 640, 1280)},
     # Measured on onnxruntime 1.32: flash attention gives noise for these when it splits the keys.
     faulty_heads={*range(136, 161, 8), *range(200, 225, 8)},
     merges_projections=True,
     fp32_inside_norms=True,
-    other_fused=_names(f"{_COMMON_FUSED} {_QUANTIZED} FusedConv GroupQueryAttention RotaryEmbedding"),
+    other_fused=_names(f"{_COMMON_FUSED} {_QUANTIZED} FusedConv GroupQueryAttention"),
     missing_operators={
         **_since(1, f"{_NOT_ON_GPUS} Acos Asin Atan Bernoulli Cosh Multinomial Sinh Tan LpNormalization"),
         **_since(1, "ConvInteger DynamicQuantizeLinear QLinearConv QLinearMatMul"),
@@ -86,7 +90,8 @@ _DIRECTML = Target(
         "1.16",
         "AttentionBias BiasAdd BiasSplitGelu Gelu GroupNorm MultiHeadAttention NhwcConv PackedAttention "
         "QuickGelu SkipLayerNormalization",
-    ),
+    )
+    | _since("1.18", "FastGelu RotaryEmbedding SimplifiedLayerNormalization"),
     first_fused_opset=16,
     merges_projections=True,
     other_fused=_names(f"{_COMMON_FUSED} {_QUANTIZED} DynamicQuantizeMatMul MatMulIntegerToFloat QLinearAdd"),
@@ -155,11 +160,14 @@ _WEBGPU = Target(
     first_onnxruntime="1.24",
     # Not MultiHeadAttention: on the one adapter tried, Mesa's lavapipe, its flash kernel is off by 6%.
     # Not BiasSplitGelu, which fails there in fp16.
-    fused=_since("1.24", "BiasAdd Gelu QuickGelu SkipLayerNormalization"),
+    fused=_since(
+        "1.24",
+        "BiasAdd FastGelu Gelu QuickGelu RotaryEmbedding SimplifiedLayerNormalization SkipLayerNormalization",
+    ),
     widths={"BiasSplitGelu": (2560, 5120, 10240), "BiasAdd": (320, 640, 1280)},
     other_fused=_names(
-        "Attention AttentionBias BiasGelu BiasSplitGelu CausalAttention FastGelu GroupNorm "
-        "GroupQueryAttention MatMulNBits MultiHeadAttention RotaryEmbedding"
+        "Attention AttentionBias BiasForAllHeads BiasGelu BiasSplitGelu CausalAttention GroupNorm "
+        "GroupQueryAttention MatMulNBits MultiHeadAttention"
     ),
     missing_operators=_since(1, _RANDOM),
     missing_types=("float64",),

@@ -28,7 +28,7 @@ class Target:
     session_options: Mapping[str, object] = field(default_factory=dict)
 
     # The com.microsoft operators that our graphs use here, each with the first onnxruntime that has it.
-    # PackedAttention, CausalAttention and AttentionBias stand for those forms of MultiHeadAttention.
+    # PackedAttention, CausalAttention, AttentionBias and BiasForAllHeads are forms of MultiHeadAttention.
     fused: Mapping[str, str] = field(default_factory=dict)
     # A lower opset is chosen for a runtime too old to have the fused operators.
     first_fused_opset: int = OPSETS[0]
@@ -41,7 +41,7 @@ class Target:
     enlarges_last: bool = False
     # onnxruntime gives values of one declared shape one buffer, which it holds from the first to the last.
     declares_image_shapes: bool = True
-    # Whether the fp16 GroupNorm kernel is known to compute in fp32.
+    # Whether the fp16 kernels of norms are known to compute in fp32.
     fp32_inside_norms: bool = False
 
     # For other people's graphs: further com.microsoft operators that it has; None where nobody lists them.

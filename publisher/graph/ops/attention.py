@@ -1,4 +1,4 @@
-"""Scaled dot-product attention, as one MultiHeadAttention."""
+"""Scaled dot-product attention and rotary position embeddings, each as one fused operator."""
 
 import math
 from typing import Any
@@ -65,11 +65,28 @@ def attention(
         for part in (query, key, value)
     ]
     if attn_mask is not None:
-        # DirectML's kernel does not broadcast the mask.
+        # The kernels broadcast a mask over the heads at most, and DirectML's does not even do that.
         if "AttentionBias" in tracer.fused:
-            attn_mask = expand(tracer, attn_mask, (batch, heads, length, key.shape[2]))
+            mask_heads = -1 if "BiasForAllHeads" in tracer.fused else heads
+            attn_mask = expand(tracer, attn_mask, (batch, mask_heads, length, key.shape[2]))
         inputs += [None, None, tracer.value(attn_mask, dtype)]
     attended = tracer.result(
         tracer.op("ms.MultiHeadAttention", *inputs, **attributes), (batch, length, heads * head)
     )
     return reshape(tracer, attended, (batch, length, heads, head)).permuted(*_SWAP)
+
+
+def rotate(
+    tracer: Tracer, x: Operand, positions: Operand, cos: Operand, sin: Operand, interleaved: bool
+) -> Operand:
+    """`x` is [batch, length, heads, head size], and `positions` has each token's row in `cos` and `sin`."""
+    flat = reshape(tracer, x, (*x.shape[:2], -1))
+    tables = (tracer.value(table, x.dtype) for table in (cos, sin))
+    value = tracer.op(
+        "ms.RotaryEmbedding",
+        tracer.value(flat),
+        tracer.value(positions),
+        *tables,
+        interleaved=int(interleaved),
+    )
+    return reshape(tracer, tracer.result(value, flat.shape), x.shape)

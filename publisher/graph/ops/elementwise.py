@@ -1,12 +1,11 @@
 """Operations that compute each number of their result from the numbers in the same place."""
 
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from publisher.graph.emitter import BOOL, FP32
+from publisher.graph.emitter import BOOL
 from publisher.graph.ops.views import with_rank
 from publisher.graph.tracing.operand import Operand, UnsupportedError
 from publisher.graph.tracing.sizes import Extent
@@ -27,6 +26,12 @@ def broadcast(tracer: Tracer, shapes: Sequence[Sequence[Extent]]) -> tuple[Exten
     return tuple(result)
 
 
+def _value(tracer: Tracer, term: Term, dtype: ir.DataType, order: Sequence[int] | None = None) -> ir.Value:
+    if isinstance(term, Operand):
+        return tracer.value(term, dtype, order if term.rank else None)
+    return tracer.numbers(np.array(term), dtype)
+
+
 def _combine(
     tracer: Tracer,
     operator: str,
@@ -43,14 +48,11 @@ def _combine(
     shape = broadcast(tracer, [tensor.shape for tensor in tensors])
     # A term of full size decides the order, so that at most the others are transposed.
     orders = [tensor.order for tensor in tensors if tensor.shape == shape and tensor.is_activation]
-    order = tracer.image_order if tracer.image_order in orders else next(iter(orders), tuple(range(rank)))
+    usual = tracer.image_order if rank == len(tracer.image_order) else tuple(range(rank))
+    order = usual if usual in orders else next(iter(orders), tuple(range(rank)))
 
-    def value(term: Term, dtype: ir.DataType) -> ir.Value:
-        if isinstance(term, Operand):
-            return tracer.value(term, dtype, order if term.rank else None)
-        return tracer.numbers(np.array(term), dtype)
-
-    return tracer.result(tracer.op(operator, *map(value, terms, types), dtype=gives), shape, order)
+    values = (_value(tracer, term, dtype, order) for term, dtype in zip(terms, types, strict=True))
+    return tracer.result(tracer.op(operator, *values, dtype=gives), shape, order)
 
 
 def _as_term(tracer: Tracer, term: object) -> Term:
@@ -139,18 +141,11 @@ def mish(tracer: Tracer, x: Operand) -> Operand:
 
 
 def gelu(tracer: Tracer, x: Operand, approximate: str = "none") -> Operand:
-    if approximate == "none":
-        return unary("ms.Gelu")(tracer, x)
-    # The cube passes the end of fp16 from 41 on.
-    wide = tracer.result(tracer.value(x, FP32, x.order), x.shape, x.order)
-    cubic = multiply(tracer, wide, add(tracer, multiply(tracer, multiply(tracer, wide, wide), 0.044715), 1))
-    gate = unary("Sigmoid")(tracer, multiply(tracer, cubic, math.sqrt(8 / math.pi)))
-    return multiply(
-        tracer, x, tracer.result(tracer.value(gate, tracer.promoted(x), x.order), x.shape, x.order)
-    )
+    return unary("ms.Gelu" if approximate == "none" else "ms.FastGelu")(tracer, x)
 
 
-def clamp(tracer: Tracer, x: Operand, min: float | None = None, max: float | None = None) -> Operand:
-    dtype = tracer.promoted(x, *(end for end in (min, max) if end is not None))
-    ends = (None if end is None else tracer.numbers(np.array(end), dtype) for end in (min, max))
-    return tracer.result(tracer.op("Clip", tracer.value(x, dtype, x.order), *ends), x.shape, x.order)
+def clamp(tracer: Tracer, x: Operand, min: Term | None = None, max: Term | None = None) -> Operand:
+    ends = [None if end is None else _as_term(tracer, end) for end in (min, max)]
+    dtype = tracer.promoted(x, *(end for end in ends if end is not None))
+    values = (None if end is None else _value(tracer, end, dtype) for end in ends)
+    return tracer.result(tracer.op("Clip", tracer.value(x, dtype, x.order), *values), x.shape, x.order)

@@ -17,6 +17,8 @@ from publisher.graph.tracing.tracer import Tracer
 
 # What torch passes for a slice that has no end.
 _NO_END = 2**63 - 1
+# The key under which a slice notes what it was cut from, along which axis, and its start and end.
+_CUT = "cut"
 _PADDING_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge"}
 
 
@@ -63,6 +65,7 @@ def slice_along(
     if part is None:
         ends = (tracer.shape_tensor(tracer.dims([each])) for each in (start, stop))
         part = tracer.op("Slice", value, *ends, tracer.ints(stored))
+        part.meta[_CUT] = (value, stored, start, stop)
     return tracer.result(part, x.resized(axis, stop - start), x.order)
 
 
@@ -77,6 +80,14 @@ def select(tracer: Tracer, x: Operand, dim: int, index: Extent) -> Operand:
     if not isinstance(index, int):
         raise UnsupportedError("an index known only at run time")
     return squeeze(tracer, _gather(tracer, x, x.axis(dim), [index]), dim)
+
+
+def index_select(tracer: Tracer, x: Operand, dim: int, index: Operand) -> Operand:
+    axis = x.axis(dim)
+    if index.rank != 1:
+        raise UnsupportedError("an index_select by one number")
+    value = tracer.op("Gather", tracer.value(x, order=x.order), tracer.value(index), axis=x.order.index(axis))
+    return tracer.result(value, x.resized(axis, index.shape[0]), x.order)
 
 
 def flip(tracer: Tracer, x: Operand, dims: Sequence[int]) -> Operand:
@@ -104,14 +115,28 @@ def chunk(tracer: Tracer, x: Operand, chunks: int, dim: int = 0) -> list[Operand
     return split(tracer, x, math.ceil(x.fixed_size(dim) / chunks), dim)
 
 
+def _whole_of(values: Sequence[ir.Value], axis: int) -> ir.Value | None:
+    """The value whose consecutive slices these are, from its start."""
+    whole, end = values[0].meta.get(_CUT, [None])[0], 0
+    for value in values:
+        *origin, stop = value.meta.get(_CUT, [None])
+        if origin != [whole, axis, end]:
+            return None
+        end = stop
+    return whole  # type: ignore[no-any-return]
+
+
 def concatenate(tracer: Tracer, parts: Sequence[Operand], dim: int = 0) -> Operand:
     first = next((part for part in parts if part.is_activation), parts[0])
     axis = first.axis(dim)
     dtype = BOOL if all(part.dtype == BOOL for part in parts) else tracer.promoted(*parts)
     shape = list(broadcast(tracer, [part.resized(axis, 1) for part in parts]))
     shape[axis] = sum(part.shape[axis] for part in parts)
-    values = (tracer.value(part, dtype, first.order) for part in parts)
-    return tracer.result(tracer.op("Concat", *values, axis=first.order.index(axis)), shape, first.order)
+    values, stored = [tracer.value(part, dtype, first.order) for part in parts], first.order.index(axis)
+    whole = _whole_of(values, stored)
+    if whole is None or sizes_of(whole)[stored] != tracer.dims(shape)[axis]:
+        whole = tracer.op("Concat", *values, axis=stored)
+    return tracer.result(whole, shape, first.order)
 
 
 def stack(tracer: Tracer, parts: Sequence[Operand], dim: int = 0) -> Operand:

@@ -1,11 +1,11 @@
-"""Group and layer normalization."""
+"""Group, layer and RMS normalization."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from publisher.graph.emitter import FP32, sizes_of
+from publisher.graph.emitter import FP32, RMS_NORM, sizes_of
 from publisher.graph.ops.views import reshape
 from publisher.graph.tracing.operand import CHANNELS_FIRST, CHANNELS_LAST, Operand, UnsupportedError
 from publisher.graph.tracing.tracer import Tracer
@@ -15,11 +15,12 @@ _IMAGE_ORDERS: dict[tuple[int, ...], tuple[int, ...]] = {(0, 1, 2): CHANNELS_FIR
 
 
 def _affine(
-    tracer: Tracer, weight: Operand | None, bias: Operand | None, width: int, dtype: ir.DataType
+    tracer: Tracer, vectors: Sequence[Operand | None], width: int, dtype: ir.DataType
 ) -> list[ir.Value]:
+    """`vectors` are a norm's scale and, if it can have one, its bias."""
     return [
         tracer.numbers(np.full(width, neutral), dtype) if vector is None else tracer.value(vector, dtype)
-        for vector, neutral in ((weight, 1), (bias, 0))
+        for vector, neutral in zip(vectors, (1, 0), strict=False)
     ]
 
 
@@ -51,13 +52,29 @@ def group_norm(
     value = tracer.op(
         "ms.GroupNorm",
         tracer.value(image, FP32 if widens else tracer.promoted(image), order),
-        *_affine(tracer, weight, bias, x.fixed_size(1), FP32),
+        *_affine(tracer, (weight, bias), x.fixed_size(1), FP32),
         groups=num_groups,
         epsilon=float(eps),
         activation=0,
         channels_last=int(is_fused),
     )
     return reshape(tracer, tracer.result(value, image.shape, order), x.shape)
+
+
+def _last_axis_norm(
+    tracer: Tracer, operator: str, x: Operand, axes: int, affine: Sequence[Operand | None], epsilon: float
+) -> Operand:
+    """Large activations are widened for a kernel that might square them in fp16. Its results are small."""
+    if axes != 1:
+        raise UnsupportedError("a layer norm over several axes")
+    dtype = narrow = tracer.promoted(x)
+    if tracer.has_large_activations:
+        dtype, narrow = dtype if tracer.target.fp32_inside_norms else FP32, tracer.dtype
+    order = x.order if x.order[-1] == x.rank - 1 else tuple(range(x.rank))
+    vectors = _affine(tracer, affine, x.fixed_size(-1), dtype)
+    value = tracer.op(operator, tracer.value(x, dtype, order), *vectors, axis=-1, epsilon=float(epsilon))
+    normal = tracer.result(value, x.shape, order)
+    return tracer.result(tracer.value(normal, narrow, order), x.shape, order)
 
 
 def layer_norm(
@@ -69,9 +86,16 @@ def layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Operand:
-    if len(normalized_shape) != 1:
-        raise UnsupportedError("a layer norm over several axes")
-    dtype = tracer.promoted(x)
-    affine = _affine(tracer, weight, bias, x.fixed_size(-1), dtype)
-    value = tracer.op("LayerNormalization", tracer.value(x, dtype), *affine, axis=-1, epsilon=float(eps))
-    return tracer.result(value, x.shape)
+    return _last_axis_norm(tracer, "LayerNormalization", x, len(normalized_shape), (weight, bias), eps)
+
+
+def rms_norm(
+    tracer: Tracer,
+    x: Operand,
+    normalized_shape: Sequence[int],
+    weight: Operand | None = None,
+    eps: float | None = None,
+) -> Operand:
+    if eps is None:
+        raise UnsupportedError("an RMS norm whose epsilon depends on its type")
+    return _last_axis_norm(tracer, RMS_NORM, x, len(normalized_shape), (weight,), eps)

@@ -16,6 +16,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "type_as": views.type_as,
     "dropout": views.dropout,
     "permute": views.permute,
+    "einsum": views.einsum,
     "t": views.transpose,
     "transpose.int": views.transpose,
     "reshape": views.reshape,
@@ -58,6 +59,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "softmax.int": reductions.softmax,
     "slice.Tensor": indexing.slice_along,
     "select.int": indexing.select,
+    "index_select": indexing.index_select,
     "flip": indexing.flip,
     "chunk": indexing.chunk,
     "split.Tensor": indexing.split,
@@ -76,5 +78,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "conv2d": products.convolution,
     "group_norm": norms.group_norm,
     "layer_norm": norms.layer_norm,
+    "rms_norm": norms.rms_norm,
     "scaled_dot_product_attention": attention.attention,
+    # Ours; see `networks/rotary_positions.py`.
+    "rotate": attention.rotate,
 }

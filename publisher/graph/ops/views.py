@@ -57,6 +57,14 @@ def transpose(tracer: Tracer, x: Operand, dim0: int = 0, dim1: int = -1) -> Oper
     return x.permuted(*(swapped.get(axis, axis) for axis in range(x.rank)))
 
 
+def einsum(tracer: Tracer, equation: str, tensors: Sequence[Operand]) -> Operand:
+    """Only one that permutes, such as `ij->ji`."""
+    before, _, after = equation.partition("->")
+    if not before.isalpha() or sorted(set(before)) != sorted(after) or len(before) != len(after):
+        raise UnsupportedError(f"the einsum {equation}")
+    return tensors[0].permuted(*map(before.index, after))
+
+
 def _channels_last(rank: int) -> tuple[int, ...]:
     return (0, *range(2, rank), 1)
 

@@ -27,24 +27,33 @@ class Linear:
         return result
 
 
-def _only_producer(value: ir.Value | None, op_type: str) -> ir.Node | None:
-    if value is None or len(value.uses()) != 1 or value.is_graph_output():
-        return None
-    node = value.producer()
+def _has_one_use(value: ir.Value | None) -> bool:
+    return value is not None and len(value.uses()) == 1 and not value.is_graph_output()
+
+
+def _producer_with_weight(value: ir.Value | None, op_type: str) -> ir.Node | None:
+    node = value.producer() if value is not None else None
     return node if node is not None and node.op_type == op_type and weight_of(node.inputs[1]) else None
 
 
-def linear_before(value: ir.Value | None) -> Linear | None:
-    """The layer that gives the value, if the value has only one use."""
-    addition = _only_producer(value, "Add")
+def linear_giving(value: ir.Value | None) -> Linear | None:
+    """The layer that gives the value."""
+    addition = _producer_with_weight(value, "Add")
+    if addition and not _has_one_use(addition.inputs[0]):
+        return None
     bias = weight_of(addition.inputs[1]) if addition else None
-    product = _only_producer(addition.inputs[0] if addition else value, "MatMul")
+    product = _producer_with_weight(addition.inputs[0] if addition else value, "MatMul")
     source, transposed = (product.inputs[0], weight_of(product.inputs[1])) if product else (None, None)
     if not product or source is None or transposed is None or len(transposed.shape) != 2:
         return None
     if bias and bias.shape != transposed.shape[1:]:
         return None
     return Linear(source, transposed.transpose(1, 0), bias, scope_of(product))
+
+
+def linear_before(value: ir.Value | None) -> Linear | None:
+    """The layer that gives the value, if the value has only one use."""
+    return linear_giving(value) if _has_one_use(value) else None
 
 
 def bias_after(product: ir.Node) -> ir.Node | None:

@@ -111,7 +111,11 @@ class Dispatcher(TorchDispatchMode):
         if func._schema.is_mutable:
             return self._overwrite(args[0], result)
         # These two may give back their argument itself, and their schemas do not say so.
-        is_view = isinstance(args[0], TracedTensor) and (func.is_view or packet in ("dropout", "type_as"))
+        is_view = (
+            bool(args)
+            and isinstance(args[0], TracedTensor)
+            and (func.is_view or packet in ("dropout", "type_as"))
+        )
         memory = args[0].memory if is_view else None
         return tree_map(
             lambda each: TracedTensor.of(self.tracer, each, memory) if isinstance(each, Operand) else each,

@@ -56,16 +56,24 @@ class RunTimeSizes(ShapeEnv):
     def __init__(self) -> None:
         super().__init__()
         self.branch: bool | None = None
+        # The sizes that inputs have. For the symbol in one that is a multiple, that size and its factor.
+        self.given: set[Extent] = set()
+        self.quotients: dict[Extent, tuple[Extent, int]] = {}
         self._symbols: dict[str, torch.SymInt] = {}
         self._names: dict[Extent, str] = {}
         self._as_torch: dict[Extent, torch.SymInt] = {}
 
-    def named(self, name: str, least: int = 1, most: int | None = None) -> torch.SymInt:
+    def named(self, name: str, least: int = 1, most: int | None = None, multiple_of: int = 1) -> torch.SymInt:
         """The size with this name, which the graph's inputs show."""
         if name not in self._symbols:
-            self._symbols[name] = size = self.create_unbacked_symint()
-            constrain_range(size, min=least, max=most)
+            count = self.create_unbacked_symint()
+            constrain_range(count, min=math.ceil(least / multiple_of), max=most and most // multiple_of)
+            self._symbols[name] = size = count * multiple_of
+            if multiple_of > 1:
+                self._names[count.node.expr] = f"{name} / {multiple_of}"
+                self.quotients[count.node.expr] = (size.node.expr, multiple_of)
             self._names[size.node.expr] = name
+            self.given.add(size.node.expr)
         return self._symbols[name]
 
     def evaluate_sym_node(self, sym_node: Any, *arguments: Any, **named: Any) -> Any:

@@ -36,7 +36,8 @@ class Call:
     `prepare` may change the tracer's attributes and the module before the trace.
 
     A result is an output of the graph if `is_output` says so. Those in `inner` stay inside the graph under
-    their names, where the checks compare them.
+    their names, where the checks compare them. With no `output_type`, outputs have the variant's float type.
+    Where the library's `forward` cannot be traced, `reference` calls it for the checks, in place of `run`.
     """
 
     run: Callable[..., Mapping[str, torch.Tensor]]
@@ -44,6 +45,8 @@ class Call:
     prepare: Callable[[Tracer, Any], None] = field(default=lambda tracer, module: None)
     is_output: Callable[[GraphSpec, str], bool] = field(default=lambda spec, name: True)
     inner: tuple[str, ...] = ()
+    output_type: ir.DataType | None = None
+    reference: Callable[..., Mapping[str, torch.Tensor]] | None = None
 
 
 def _forward(tracer: Tracer, module: Any, forward: Any, /, *arguments: Any, **named: Any) -> Any:
@@ -76,8 +79,10 @@ def _add_input(tracer: Tracer, declared: Input) -> TracedTensor:
     return TracedTensor.of(tracer, tracer.result(value, operand_of(declared.shape)))
 
 
-def _add_output(tracer: Tracer, name: str, operand: Operand) -> None:
-    dtype = FLOAT_TYPES[tracer.spec.io_precision] if operand.dtype.is_floating_point() else operand.dtype
+def _add_output(tracer: Tracer, name: str, operand: Operand, dtype: ir.DataType | None) -> None:
+    dtype = (
+        dtype or FLOAT_TYPES[tracer.spec.io_precision] if operand.dtype.is_floating_point() else operand.dtype
+    )
     value = tracer.value(operand, dtype)
     if value.producer() is None or value.is_graph_output():
         value = tracer.copy(value)
@@ -96,7 +101,7 @@ def _trace(tracer: Tracer, module: Any, call: Call) -> None:
         if name in call.inner:
             tracer.value(operand_of(tensor)).name = name
         elif call.is_output(tracer.spec, name):
-            _add_output(tracer, name, operand_of(tensor))
+            _add_output(tracer, name, operand_of(tensor), call.output_type)
 
 
 def trace(spec: GraphSpec, module: Any, names: Mapping[Any, str], call: Call) -> Tracer:

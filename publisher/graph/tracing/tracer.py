@@ -51,6 +51,7 @@ class Tracer(Emitter):
     - `branches`: for a class of module, which way it goes where it branches on a size that is known only at
       run time. That way must be right for every size.
     - `upsampling_groups`: see `UpsamplingReorderingPass`. With 0 the pass does not run.
+    - `has_large_activations`: whether its layer norms may get numbers whose squares pass the end of fp16.
     - `safeguards`, sentences for the card.
     """
 
@@ -65,6 +66,7 @@ class Tracer(Emitter):
         self.image_order = CHANNELS_LAST if "NhwcConv" in self.fused else CHANNELS_FIRST
         self.branches: dict[str, bool] = {}
         self.upsampling_groups = 0
+        self.has_large_activations = False
         self.safeguards: set[str] = set()
         self.scopes: dict[Any, str] = {child: name for name, child in module.named_modules()}
         self._kept = self._modules_kept_in_fp32()
@@ -137,7 +139,7 @@ class Tracer(Emitter):
             if (
                 not isinstance(size, int)
                 and size not in self._origins
-                and (value.producer() or size.is_Symbol)
+                and (value.producer() or size in self.sizes.given)
             ):
                 self._origins[size] = Dim(self.sizes.name_of(size), value, axis)
         self.set_shape(value, self.dims(stored))
@@ -164,6 +166,8 @@ class Tracer(Emitter):
             return super().size_vector(size)
         expression = self._expressions[size.name]
         terms, operator = expression.args, _SIZE_OPERATORS.get(type(expression))
+        if expression in self.sizes.quotients:
+            terms, operator = self.sizes.quotients[expression], "Div"
         if expression.is_Pow and terms[1].is_Integer and terms[1] > 0:
             terms, operator = terms[:1] * int(terms[1]), "Mul"
         # ONNX's Div rounds a negative quotient up.

@@ -1,35 +1,33 @@
 """Fits a VAE's residual stream into fp16 without changing what the VAE computes.
 
-Only GroupNorms read the stream for anything but more stream, and a GroupNorm does not see a common factor
-once its epsilon is divided by that factor's square. So all that writes to the stream can be divided by it.
+Only GroupNorms read the stream for anything but more stream, so all that writes to it can be divided.
 """
 
 from typing import Any
 
 from publisher.graph.tracing.tracer import Tracer
 from publisher.networks.autoencoder_kl.residual_divisor import LARGEST_DIVISOR
+from publisher.networks.dividing import (
+    divide_parameters,
+    divide_results,
+    expect_divided_inputs,
+    note_divided_stream,
+)
 
-_WRITERS = ("conv_in", "conv2", "to_out.0")
-# These map stream to stream, so their input is already divided.
-_CARRIERS = ("conv_shortcut", "samplers.0.conv")
-_READERS = ("norm1", "group_norm", "conv_norm_out")
+_WRITERS = ("conv_in", "*.conv2", "*.to_out.0")
+# These layers map stream to stream, so their input is already divided.
+_CARRIED_BIASES = ("*.conv_shortcut.bias", "*samplers.0.conv.bias")
+_READERS = ("*.norm1", "*.group_norm", "conv_norm_out")
 
 
 def shrink_residual_stream(tracer: Tracer, half: Any) -> None:
     """Divide all that writes to the stream of the VAE's encoder or decoder by the spec's divisor."""
     divisor = tracer.spec.residual_divisor
-    if divisor == 1:
-        return
-    for name, module in half.named_modules():
-        if name.endswith(_READERS):
-            module.eps /= divisor**2
-        elif name.endswith(_WRITERS + _CARRIERS):
-            for parameter in (module.weight, module.bias) if name.endswith(_WRITERS) else (module.bias,):
-                tracer.weights[parameter] = tracer.weights[parameter].scale(1 / divisor)
-    tracer.safeguards.add(
-        f"The residual stream is divided by {divisor} to fit fp16. The norms undo this exactly, "
-        "so the function and its source weights are the same."
-    )
+    if divisor > 1:
+        divide_results(tracer, half, divisor, *_WRITERS)
+        divide_parameters(tracer, half, divisor, *_CARRIED_BIASES)
+        expect_divided_inputs(half, divisor, *_READERS)
+        note_divided_stream(tracer, divisor)
 
 
 def widen_encoder_attention(tracer: Tracer, encoder: Any) -> None:

@@ -1,5 +1,7 @@
 """The inputs on which a text encoder is checked: prompts, through the source's own tokenizer."""
 
+import numpy as np
+
 from publisher.arrays import Arrays
 from publisher.networks.probes import CheckInputs, Feeder, Probe
 from publisher.template import GraphSpec
@@ -13,8 +15,7 @@ def _probes(spec: GraphSpec, fixed_batch: int | None, native_side: int | None) -
 
 
 def _token_ids(source: Feeder, component: str, probe: Probe) -> Arrays:
-    prompts = [probe.prompts[at % len(probe.prompts)] for at in range(probe.batch)]
-    return {"input_ids": source.tokenize(component, prompts, probe.tokens)}
+    return {"input_ids": source.tokenize(component, probe)["input_ids"].astype(np.int32)}
 
 
 CHECK_INPUTS = {"text_encoder": CheckInputs(_probes, _token_ids)}

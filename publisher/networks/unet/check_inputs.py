@@ -6,7 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from publisher.arrays import Array, Arrays
-from publisher.networks.probes import CheckInputs, Feeder, Probe, cycled, noise, picture_probes
+from publisher.networks.probes import (
+    CheckInputs,
+    Feeder,
+    Probe,
+    cycled,
+    noise,
+    penultimate_state,
+    picture_probes,
+)
 from publisher.template import GraphSpec
 
 TIMESTEPS = (999.0, 480.5, 1.0)
@@ -28,8 +36,7 @@ def step_probes(spec: GraphSpec, fixed_batch: int | None, native_side: int | Non
 
 
 def _text_states(source: Feeder, outputs: Arrays) -> Array:
-    hidden = [name for name in outputs if name.startswith("hidden_states.")]
-    return outputs[hidden[-2] if source.geometry.reads_hidden_states else "last_hidden_state"]
+    return penultimate_state(outputs) if source.geometry.reads_hidden_states else outputs["last_hidden_state"]
 
 
 def conditioning(source: Feeder, component: str, probe: Probe) -> Arrays:
