@@ -12,7 +12,8 @@ from publisher.networks.transformer_checks import (
     transformer_checks,
 )
 
-_GUIDANCES = (3.5, 1.0, 7.0)
+# Each is multiplied by 1000 and taken for an angle. With larger ones, fp32's own rounding would show.
+_GUIDANCES = (2.0, 1.0)
 
 
 def packed(latents: Array) -> Array:
