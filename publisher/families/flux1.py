@@ -59,6 +59,7 @@ FAMILIES = (
         license_link="https://huggingface.co/black-forest-labs/FLUX.1-dev/blob/main/LICENSE.md",
         is_gated=True,
         is_non_commercial=True,
+        sampling=CardSampling(28, 3.5),
         marks={"guidance_embeds": True},
         files=("4610115bb0c89560703c892c59ac2742fa821e60ef5871b33493ba544683abd7",),
     ),

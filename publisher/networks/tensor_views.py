@@ -22,8 +22,19 @@ def transposed(tensor: StoredTensor) -> StoredTensor:
 
 
 def rows(tensor: StoredTensor, start: int, stop: int) -> StoredTensor:
-    shape = (stop - start, *tensor.shape[1:])
-    return StoredTensor(shape, partial(_viewed, tensor, np.ndarray.__getitem__, slice(start, stop)))
+    shape, mapped = (stop - start, *tensor.shape[1:]), tensor.map
+    read = partial(_viewed, tensor, np.ndarray.__getitem__, slice(start, stop))
+    return StoredTensor(shape, read, (lambda: mapped()[start:stop]) if mapped else None)
+
+
+def with_halves_swapped(tensor: StoredTensor) -> StoredTensor:
+    """With the second half of its rows before the first."""
+    return StoredTensor(tensor.shape, lambda: np.roll(tensor.read(), tensor.shape[0] // 2, axis=0))
+
+
+def size_of(tensors: Tensors, name: str, axis: int) -> int | None:
+    """The size of one axis of a tensor, if there is such a tensor and axis."""
+    return tensors[name].shape[axis] if name in tensors and len(tensors[name].shape) > axis else None
 
 
 def as_linear(tensor: StoredTensor) -> StoredTensor:

@@ -24,7 +24,8 @@ _VAE_TRAINING = ("loss.", "model_ema.", "discriminator.", "global_step", "epoch"
 def vae_tensors(stored: Tensors, config: Mapping[str, Any]) -> Tensors:
     """From the original names, diffusers' old or current ones, or a mixture. Training leftovers go."""
     levels = len(config.get("block_out_channels", ()))
-    prefixes = {}
+    # FLUX.2's own code keeps these two inside the halves.
+    prefixes = {"encoder.quant_conv": "quant_conv", "decoder.post_quant_conv": "post_quant_conv"}
     for half in ("encoder", "decoder"):
         prefixes[f"{half}.norm_out"] = f"{half}.conv_norm_out"
         prefixes[f"{half}.mid.attn_1"] = f"{half}.mid_block.attentions.0"
