@@ -22,11 +22,13 @@ class StoredTensor:
     """`read` gives a new C-contiguous array each time, in any float type, and is safe across threads.
 
     `map`, where a tensor lies in its file as it is used or transposed, gives it with no copy and no check.
+    `rows`, where a file allows it, gives the rows from a start to a stop, as a tensor that reads no others.
     """
 
     shape: tuple[int, ...]
     read: Callable[[], NDArray[Any]]
     map: Callable[[], NDArray[Any]] | None = None
+    rows: Callable[[int, int], StoredTensor] | None = None
 
 
 Tensors = dict[str, StoredTensor]

@@ -1,13 +1,13 @@
-"""Makes a graph for any target run on the CPU provider and show what fp16 would do to it.
+"""Makes a graph for any target run on the CPU provider and show what fp16 or bf16 would do to it.
 
-That provider computes fp16 operators in fp32, and so hides overflow. Here each result is rounded to fp16
+That provider computes fp16 operators in fp32, and so hides overflow. Here each result is rounded
 as a GPU would store it, and its range becomes an output.
 """
 
 import onnx_ir as ir
 
 from publisher.checks.headroom import FP16_MAX
-from publisher.graph.emitter import FP16, FP32, Emitter, scope_of
+from publisher.graph.emitter import FP16, FP32, NARROW_FLOATS, Emitter, dtype_of, scope_of
 
 # These make no new values.
 _MOVING = {"Concat", "Expand", "Gather", "GatherND", "Identity", "Pad", "Reshape", "Resize", "Slice", "Split"}
@@ -25,43 +25,44 @@ def _only_masks_scores(node: ir.Node) -> bool:
 def _widen_inputs(emit: Emitter, node: ir.Node) -> None:
     """Just before each use, so that only one layer's weights are in fp32 at a time."""
     for position, value in enumerate(node.inputs):
-        if value is not None and value.dtype == FP16:
+        if value is not None and value.dtype in NARROW_FLOATS:
             node.replace_input_with(position, emit.op("Cast", value, to=int(FP32), dtype=FP32))
+
+
+def _rounded(emit: Emitter, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+    if dtype == FP16:
+        # Clipped, so that one overflow does not turn all that follows into NaN and hide the next.
+        value = emit.op("Clip", value, emit.scalar(-FP16_MAX, value), emit.scalar(FP16_MAX, value))
+    return emit.op("Cast", emit.op("Cast", value, to=int(dtype), dtype=dtype), to=int(FP32), dtype=FP32)
 
 
 def emulate_fp16(graph: ir.Graph, *, measuring: bool) -> dict[str, str]:
     """Rewrite a graph of standard operators whose values all have types.
 
-    If `measuring`, each result's peak becomes an output. Returns their names, with the module of each.
+    If `measuring`, each fp16 result's peak becomes an output. Returns their names, with the module of each.
     """
     emit = Emitter(graph)
     modules: dict[str, str] = {}
     for node in list(graph):
         with emit.before(node):
             _widen_inputs(emit, node)
-        halves = [output for output in node.outputs if output.dtype == FP16]
+        halves = {output: dtype_of(output) for output in node.outputs if output.dtype in NARROW_FLOATS}
         for output in halves:
             output.dtype = FP32
         if halves and node.op_type == "Cast":
             node.attributes["to"] = ir.AttrInt64("to", int(FP32))
         if not halves or node.op_type in _MOVING or _only_masks_scores(node):
             continue
-        for output in halves:
+        for output, dtype in halves.items():
             users = list(output.uses())
             with emit.after(node):
-                if measuring and node.op_type not in _BOUNDED:
+                if measuring and dtype == FP16 and node.op_type not in _BOUNDED:
                     highest, lowest = (emit.op(end, output, keepdims=0) for end in ("ReduceMax", "ReduceMin"))
                     peak = emit.op("Max", highest, emit.op("Neg", lowest))
                     peak.name = f"peak_activation.{len(modules)}"
                     graph.outputs.append(peak)
                     modules[peak.name] = scope_of(node)
-                # Clipped, so that one overflow does not turn all that follows into NaN and hide the next.
-                clipped = emit.op(
-                    "Clip", output, emit.scalar(-FP16_MAX, output), emit.scalar(FP16_MAX, output)
-                )
-                rounded = emit.op(
-                    "Cast", emit.op("Cast", clipped, to=int(FP16), dtype=FP16), to=int(FP32), dtype=FP32
-                )
+                rounded = _rounded(emit, output, dtype)
             for user, position in users:
                 user.replace_input_with(position, rounded)
     return modules

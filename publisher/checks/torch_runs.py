@@ -22,11 +22,21 @@ _MAGNIFYING_PEAK = 10_000
 _ZERO = torch.zeros(())
 
 
-def _read(tensor: StoredTensor, dtype: str) -> torch.Tensor:
-    """Each step of a picture reads every weight again, so this avoids copies, and numpy's slow fp16."""
+def _stored(tensor: StoredTensor) -> torch.Tensor:
+    """In its own type. Each step of a picture reads every weight again, so this avoids copies."""
     array = (tensor.map or tensor.read)()
-    array = array if array.dtype in (np.float16, np.float32) else array.astype(dtype)
-    return torch.from_numpy(array).to(getattr(torch, dtype))
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _read(tensor: StoredTensor, dtype: str) -> torch.Tensor:
+    return _stored(tensor).to(getattr(torch, dtype))
+
+
+def _look_up(table: StoredTensor, dtype: str, indices: torch.Tensor) -> torch.Tensor:
+    """Widens only the rows that are asked for. Qwen3's whole table would take 1.5 GB."""
+    return torch.nn.functional.embedding(indices, _stored(table)).to(getattr(torch, dtype))
 
 
 def _assign(layer: Any, *hook_arguments: object, tensors: Mapping[str, StoredTensor], dtype: str) -> None:
@@ -63,6 +73,9 @@ def streamed_module(network: Network, dtype: str = "float32") -> Any:
         # FLUX.2's pipeline reads a batch norm's statistics, and never calls it.
         if next(layer.children(), None) is not None or isinstance(layer, torch.nn.BatchNorm2d):
             _assign(layer, tensors=own, dtype=dtype)
+        elif type(layer) is torch.nn.Embedding:
+            _release(layer)
+            layer.forward = partial(_look_up, own["weight"], dtype)  # type: ignore[method-assign]
         elif own:
             _release(layer)
             layer.register_forward_pre_hook(partial(_assign, tensors=own, dtype=dtype))

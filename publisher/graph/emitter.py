@@ -16,14 +16,16 @@ from publisher.template import WEIGHTS_FILE, Weight
 
 FP32 = ir.DataType.FLOAT
 FP16 = ir.DataType.FLOAT16
+BF16 = ir.DataType.BFLOAT16
+NARROW_FLOATS = (FP16, BF16)
 INT32 = ir.DataType.INT32
 INT64 = ir.DataType.INT64
 BOOL = ir.DataType.BOOL
 # By the name of a precision's arithmetic.
-FLOAT_TYPES = {"fp32": FP32, "fp16": FP16}
+FLOAT_TYPES = {"fp32": FP32, "fp16": FP16, "bf16": BF16}
 MICROSOFT = "com.microsoft"
 RMS_NORM = "SimplifiedLayerNormalization"
-# The key under which an fp16 constant keeps its fp32 bytes.
+# The key under which a constant of 16 bits keeps its fp32 bytes.
 UNROUNDED = "unrounded"
 
 
@@ -81,7 +83,7 @@ def unrounded_constants(graph: ir.Graph) -> dict[str, bytes]:
 
 
 def number_of(value: ir.Value | None) -> float | None:
-    """The number that a scalar constant holds, as it was before any rounding to fp16."""
+    """The number that a scalar constant holds, as it was before any rounding to 16 bits."""
     if value is None or value.const_value is None or weight_of(value) or value.const_value.shape.rank():
         return None
     exact = value.meta.get(UNROUNDED)
@@ -178,7 +180,7 @@ class Emitter:
         value.shape = onnx_shape(sizes)
 
     def constant(self, array: NDArray[Any], unrounded: bytes = b"") -> ir.Value:
-        """`unrounded` has the fp32 bytes of an array in fp16."""
+        """`unrounded` has the fp32 bytes of an array of 16-bit floats."""
         content = f"{array.dtype}{array.shape}".encode() + array.tobytes() + unrounded
         name = f"constant_{xxhash.xxh3_64_hexdigest(content)}"
         if name not in self.graph.initializers:
@@ -190,11 +192,11 @@ class Emitter:
         return self.constant(np.array(values, np.int64))
 
     def numbers(self, array: NDArray[Any], dtype: ir.DataType) -> ir.Value:
-        """A constant of this type. In fp16 it remembers its fp32 numbers, for the checks."""
-        if dtype != FP16:
+        """A constant of this type. In 16 bits it remembers its fp32 numbers, for the checks."""
+        if dtype not in NARROW_FLOATS:
             return self.constant(array.astype(dtype.numpy(), order="C"))
         exact = array.astype(np.float32, order="C")
-        return self.constant(exact.astype(np.float16), exact.tobytes())
+        return self.constant(exact.astype(dtype.numpy()), exact.tobytes())
 
     def scalar(self, number: float, like: ir.Value) -> ir.Value:
         return self.numbers(np.array(number), dtype_of(like))

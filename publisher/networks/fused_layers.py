@@ -24,6 +24,5 @@ def use_fused_layers(tracer: Tracer, module: Any) -> None:
         elif type(layer).__name__ == "NewGELUActivation":
             layer.forward = partial(F.gelu, approximate="tanh")
     tracer.has_large_activations = tracer.spec.precision == "fp16"
-    if tracer.has_large_activations:
-        # Its fp16 kernels have summed squares in fp16.
-        tracer.fused = {*tracer.fused} - {"SkipLayerNormalization"}
+    # The first has summed squares in 16 bits, and the second has no kernel for bf16.
+    tracer.fused = {*tracer.fused} - {"SkipLayerNormalization", "BiasAdd"}

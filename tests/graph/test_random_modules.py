@@ -66,6 +66,7 @@ def activation(pick, channels):
         lambda x: F.relu(x.clone().mul_(2).add_(0.1), inplace=True),
         lambda x: x - x.mean((2, 3), keepdim=True) + x.sum(1).unsqueeze(1) / 10,
         lambda x: x * x.shape[2] / x.shape[3],
+        lambda x: F.rms_norm(x.transpose(1, 3), [channels], eps=1e-3).transpose(1, 3),
     ]
     return plain(pick.choice(functions)), channels
 
@@ -81,6 +82,10 @@ def rearrangement(pick, channels):
         lambda x: torch.cat([x[:, 5:], x[:, :5]], dim=-3),
         lambda x: torch.stack(x.split(channels // 2, 1), 2).flatten(1, 2),
         lambda x: torch.cat(x.split([1, channels - 1], 1)[::-1], 1),
+        lambda x: torch.cat([x[:, :3], x[:, 3:]], 1) + torch.cat([x[:, :3], x[:, 3:5], x[:, 2:-3]], 1),
+        lambda x: torch.cat([x[:, :1], x[:, 1:2]], 1).sum(1, keepdim=True) + x,
+        lambda x: torch.einsum("bchw->bcwh", x),
+        lambda x: x.index_select(3, torch.arange(x.shape[2]).clamp(max=x.shape[3] - 1)),
         lambda x: torch.cat([x, x * 2], 2),
         lambda x: F.pad(x, (1, 2, 0, 1), value=0.5)[..., 1:-1],
         lambda x: F.pad(F.pad(x, (1, 1, 1, 1)), (1, 0, 0, 1), mode="reflect"),
@@ -108,6 +113,8 @@ def transformer_block(pick, channels):
     heads, scale, bias = pick.choice([1, 2]), pick.choice([None, 0.2]), pick.random() < 0.5
     masking = pick.choice(["none", "none", "causal", "bool", "float"])
 
+    gating = pick.choice([F.gelu, F.gelu, F.silu])
+
     def forward(self, image):
         x = self.norm(image.flatten(2)).transpose(1, 2)
         query, key, value = (
@@ -120,7 +127,7 @@ def transformer_block(pick, channels):
         )
         x = x + self.out(attended.transpose(1, 2).flatten(2))
         signal, gate = self.gated(self.layer_norm(x)).chunk(2, dim=-1)
-        x = x + self.last(signal * F.gelu(gate))
+        x = x + self.last(signal * gating(gate))
         return image + x.transpose(1, 2).reshape(image.shape)
 
     members = {

@@ -11,6 +11,7 @@ from torch import nn
 
 from publisher.errors import BuildError
 from publisher.graph.ops.table import OPERATIONS
+from publisher.networks import rotary_positions
 from tests.graph.tracing import Function, error_of, operators, session_of, traced
 
 SHAPE = ("batch", 8, "height", "width")
@@ -53,7 +54,9 @@ def written_through_dropout(x):
         (lambda x: F.pad(x, (1, 1, 1, 1), mode="circular"), "circular padding"),
         (lambda x: F.dropout(x, 0.5), "dropout in training mode"),
         (lambda x: x.double(), "float64 at run time"),
-        (lambda x: x.bfloat16(), "the type torch.bfloat16"),
+        (lambda x: x.to(torch.complex64), "the type torch.complex64"),
+        (lambda x: torch.einsum("bchw->bc", x), "the einsum bchw->bc"),
+        (lambda x: torch.nn.functional.rms_norm(x.transpose(1, 3), [8]), "an RMS norm whose epsilon"),
         (
             lambda x: x * 2 if x.shape[2] % 2 else x,
             "the value of a size known only at run time, in `.*height",
@@ -83,7 +86,8 @@ def test_an_error_names_the_innermost_module():
 def test_the_table_names_real_operations_and_their_real_arguments(name):
     """An argument under a wrong name would keep its default, and the real one would be refused."""
     packet, _, overload = name.partition(".")
-    schema = getattr(getattr(torch.ops.aten, packet), overload or "default")._schema
+    space = rotary_positions.torch.ops.publisher if name == "rotate" else torch.ops.aten
+    schema = getattr(getattr(space, packet), overload or "default")._schema
     _, _, *taken = inspect.signature(OPERATIONS[name]).parameters.values()
     required = {each.name for each in taken if each.default is each.empty}
     assert required <= {argument.name for argument in schema.arguments}

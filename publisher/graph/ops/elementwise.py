@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from publisher.graph.emitter import BOOL
+from publisher.graph.emitter import BF16, BOOL, FP32
 from publisher.graph.ops.views import with_rank
 from publisher.graph.tracing.operand import Operand, UnsupportedError
 from publisher.graph.tracing.sizes import Extent
 from publisher.graph.tracing.tracer import Tracer
 
 Term = Operand | float
+_BF16_WHERE_OPSET = 16
 
 
 def broadcast(tracer: Tracer, shapes: Sequence[Sequence[Extent]]) -> tuple[Extent, ...]:
@@ -113,6 +114,7 @@ def comparison(operator: str) -> Callable[[Tracer, Operand, Term], Operand]:
 
 def where(tracer: Tracer, condition: Operand, self: Term, other: Term) -> Operand:
     dtype = tracer.promoted(self, other)
+    dtype = FP32 if dtype == BF16 and tracer.opset < _BF16_WHERE_OPSET else dtype
     if all(isinstance(term, Operand) and term.dtype == BOOL for term in (self, other)):
         raise UnsupportedError("a choice between truth values")
     return _combine(tracer, "Where", [condition, self, other], [BOOL, dtype, dtype], dtype)

@@ -5,6 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from publisher.graph.emitter import BF16, FP32
 from publisher.graph.ops.elementwise import broadcast
 from publisher.graph.ops.views import reshape, with_rank
 from publisher.graph.tracing.operand import CHANNELS_LAST, Operand, UnsupportedError
@@ -71,6 +72,8 @@ def convolution(
     attributes |= {"dilations": dilation} if dilation != [1, 1] else {}
     attributes |= {"group": groups} if groups != 1 else {}
     dtype = _product_type(tracer, image, weight)
+    # Conv takes bf16 only from opset 22.
+    dtype = FP32 if dtype == BF16 else dtype
     value = tracer.op(
         "ms.NhwcConv" if order == CHANNELS_LAST else "Conv",
         tracer.value(image, dtype, order),

@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from publisher.graph.emitter import FP16
+from publisher.graph.emitter import NARROW_FLOATS
 from publisher.graph.tracing.constants import TORCH_TYPES, onnx_type
 from publisher.graph.tracing.operand import Operand, UnsupportedError
 from publisher.graph.tracing.sizes import Extent, product, quotient, simplified
@@ -35,7 +35,7 @@ def to(
 ) -> Operand:
     """A float never narrows here. A product narrows its own inputs, and nothing else needs to."""
     wanted = onnx_type(dtype) if dtype else x.dtype
-    if wanted == x.dtype or (wanted == FP16 and x.dtype.is_floating_point()):
+    if wanted == x.dtype or (wanted in NARROW_FLOATS and x.dtype.is_floating_point()):
         return x
     if wanted == ir.DataType.DOUBLE:
         raise UnsupportedError("float64 at run time")

@@ -20,6 +20,7 @@ TORCH_TYPES = {
     ir.DataType.INT32: torch.int32,
     ir.DataType.INT64: torch.int64,
     ir.DataType.FLOAT16: torch.float16,
+    ir.DataType.BFLOAT16: torch.bfloat16,
     ir.DataType.FLOAT: torch.float32,
     ir.DataType.DOUBLE: torch.float64,
 }

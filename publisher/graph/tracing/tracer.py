@@ -17,6 +17,7 @@ from publisher.graph.emitter import (
     FP32,
     INT64,
     MICROSOFT,
+    NARROW_FLOATS,
     Dim,
     Emitter,
     Size,
@@ -35,7 +36,7 @@ _SIZE_OPERATORS = {sympy.Add: "Add", sympy.Mul: "Mul", FloorDiv: "Div"}
 
 def _needs_fp32(operand: object) -> bool:
     if isinstance(operand, Operand) and not operand.is_constant:
-        return operand.dtype not in (FP16, BOOL)
+        return operand.dtype not in (*NARROW_FLOATS, BOOL)
     numbers = operand.source if isinstance(operand, Operand) else operand
     peak = float(np.abs(np.asarray(numbers, np.float64)).max(initial=0))
     return peak != 0 and not float(_FP16_RANGE.smallest_normal) <= peak <= float(_FP16_RANGE.max)

@@ -12,9 +12,9 @@ from publisher.schedulers import Config
 
 def _construct(class_name: str, config: Config) -> Any:
     """diffusers would warn of the fields that are not its own."""
-    ours = {name: config.pop(name) for name in (EPSILON, *STATISTICS) if name in config}
+    others = {name: config.pop(name) for name in ("force_upcast", EPSILON, *STATISTICS) if name in config}
     module = AutoencoderKLFlux2.from_config(config)
-    module.register_to_config(**ours)
+    module.register_to_config(**others)
     return module
 
 
