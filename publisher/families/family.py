@@ -39,6 +39,8 @@ class Pipelines:
     text_layers: tuple[int, ...] = ()
     # Whether a guided step runs its two passes as one batch.
     batches_guidance: bool = True
+    # The text encoders that a recipe may leave out. The pipeline then takes zeros for their states.
+    optional_encoders: tuple[str, ...] = ()
 
     @property
     def tasks(self) -> dict[str, Task]:

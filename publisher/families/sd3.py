@@ -28,6 +28,7 @@ _MEDIUM = Architecture(
         hub_tag="stable-diffusion-3",
         reads_hidden_states=True,
         matches_flow=True,
+        optional_encoders=("text_encoder_3",),
     ),
     latent_space=LatentSpace(
         title="Stable Diffusion 3", repo=_MEDIUM_REPO, pixels_per_latent=8, scaling_factor=1.5305

@@ -22,7 +22,8 @@ Recipes = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 class SelectedModel:
     """`aliases` is None for a recipe that no catalogue lists, which leaves the published ones alone.
 
-    `named` are the `tags` that were asked for by their whole names.
+    `named` are the `tags` that were asked for by their whole names. `is_chosen_public` says that
+    `--public` was given with this recipe by name, which a restricted model needs.
     """
 
     file: Path
@@ -32,6 +33,7 @@ class SelectedModel:
     repository: Repository
     public: bool
     named: frozenset[str]
+    is_chosen_public: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,14 @@ def load_selection(
             exact = frozenset(tag for tag in tags if tag.lower() in map(str.lower, wanted))
             models.append(
                 SelectedModel(
-                    file, recipe, tags, aliases, Repository(registry, recipe.name), is_public, exact
+                    file,
+                    recipe,
+                    tags,
+                    aliases,
+                    Repository(registry, recipe.name),
+                    is_public,
+                    exact,
+                    is_chosen_public=public and bool(named),
                 )
             )
     return Selection(registry, models)

@@ -1,4 +1,4 @@
-"""Stable Diffusion 3's transformer under the names of Stability's code, and the config that a file implies."""
+"""SD3's transformer under the names of Stability's code, and the config that a file implies."""
 
 from dataclasses import replace
 
