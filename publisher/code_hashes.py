@@ -20,6 +20,11 @@ _ALWAYS = (
 )
 # What only some variants use, even where it lies inside an entry above. So do the networks' own folders.
 FEATURES = {
+    "blocks": (
+        *("quantization/block_choice", "graph/block_templates", "graph/passes/block_conversion"),
+        *("weights/block_grid", "weights/block_layouts", "weights/tracing_back"),
+        *("builder/openvino_blocks", "targets/block_forms"),
+    ),
     "checks": ("checks", "inspection", "runtime", "builder/drawing_check", "builder/widening"),
     "controlnets": ("sources/changes/controlnets",),
     "embeddings": ("sources/changes/embeddings", "sources/formats/embedding_file"),

@@ -64,3 +64,11 @@ def controlnet(tmp_path_factory):
         return models.make_controlnet(family, tmp_path_factory.mktemp("controlnet") / "net", seed, **config)
 
     return folder_of
+
+
+@pytest.fixture(scope="session")
+def flan_t5(tmp_path_factory):
+    """A narrow FLUX.1 whose `text_encoder_2` and `tokenizer_2` are the trained flan-t5-base's."""
+    from tests import transformer_models
+
+    return transformer_models.make_with_flan_t5(tmp_path_factory.mktemp("flan") / "flux")

@@ -1,7 +1,10 @@
 """Narrow seeded pipelines of the transformer families, with upstream's structure and tensor names."""
 
+import shutil
+
 import torch
 import transformers
+from huggingface_hub import snapshot_download
 from tokenizers.pre_tokenizers import ByteLevel
 
 from tests import models
@@ -208,4 +211,17 @@ def make_pipeline(family, folder, seed=0, *, dtype=torch.float32, transformer=No
         ]
         index[name] = ["transformers", config["architectures"][0]]
     write_json(folder / "model_index.json", index | INDEXES[family])
+    return folder
+
+
+def make_with_flan_t5(folder):
+    """This downloads 1 GB. The model has the architecture of T5-XXL, and activations as large."""
+    make_pipeline("flux1-schnell", folder, transformer={"joint_attention_dim": 768})
+    parts = {
+        "text_encoder_2": ["config.json", "model.safetensors"],
+        "tokenizer_2": ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"],
+    }
+    for part, files in parts.items():
+        shutil.rmtree(folder / part)
+        snapshot_download("google/flan-t5-base", allow_patterns=files, local_dir=folder / part)
     return folder

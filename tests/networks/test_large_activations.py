@@ -19,17 +19,17 @@ CUDA = {"precision": "fp16", "target": "cuda"}
 RAISED = {
     ("flux2-klein-4b", "transformer"): {"transformer_blocks.1.ff_context.linear_out": (4e4, FP16_MAX)},
     ("flux1-dev", "transformer"): {
-        "transformer_blocks.1.ff_context.net.2": (3e4, FP16_MAX),
+        "transformer_blocks.1.ff_context.net.2": (1e5, FP16_MAX),
         "single_transformer_blocks.0.proj_out": (3e4, FP16_MAX),
     },
     ("sd35-large", "transformer"): {"transformer_blocks.0.ff.net.2": (4e4, FP16_MAX)},
     ("z-image-turbo", "transformer"): {
         "layers.1.feed_forward.w3": (2e4, FP16_MAX / 2),
-        "layers.1.feed_forward.w2": (1e2, 2e6),
-        "layers.0.attention.to_out.0": (1e5, 2e5),
+        "layers.1.feed_forward.w2": (4e2, 4e6),
+        "layers.0.attention.to_out.0": (6e5, 5e5),
     },
     ("z-image-turbo", "text_encoder"): {"model.layers.1.mlp.down_proj": (5e4, FP16_MAX)},
-    ("flux1-dev", "text_encoder_2"): {"encoder.block.0.layer.1.DenseReluDense.wo": (2e5, 3e5)},
+    ("flux1-dev", "text_encoder_2"): {"encoder.block.0.layer.1.DenseReluDense.wo": (6e5, 4e5)},
 }
 
 

@@ -30,7 +30,7 @@ def expected(source, size):
 
 
 def drawn(source, variant, size):
-    """On the variant's provider if it is here, and else with its operators' definitions, rounded as it would."""
+    """On the variant's provider if it is here, and else as the checks emulate it."""
     folder = built(source, **variant)
     manifest = read_manifest(folder)
     files = {name: folder / name / manifest.variant.graph_file for name in manifest.components}
