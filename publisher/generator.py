@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from publisher.artifact.documents import MANIFEST
 from publisher.artifact.reading import held_components, read_manifest
-from publisher.artifact.tasks import own_task, require_task
+from publisher.artifact.tasks import has_transformer, own_task, require_task
 from publisher.artifact.verification import refuse, verify_folder
 from publisher.cache_leases import Lease
 from publisher.errors import PublisherError, require_extra
@@ -81,6 +81,7 @@ def load_pipeline(
     source: str | None = None,
     device: str | None = None,
     offline: bool = False,
+    keep_loaded: bool | None = None,
 ) -> Any:
     """A diffusers pipeline whose networks are the artifact's graphs.
 
@@ -90,6 +91,9 @@ def load_pipeline(
     `scheduler` is a name such as "euler"; `spacing` and `sigmas` are as in a recipe's `sampling`. With
     `weighted`, prompts may hold `(word:1.2)`. `device` names a target whose provider runs the graphs in place
     of the variant's own, or for OpenVINO IR a device such as "GPU".
+
+    With `keep_loaded`, all the graphs stay in memory between calls. Without it, each is freed as the next is
+    loaded, which is the default for the transformer families.
     """
     scheduler = _chosen("scheduler", vocabulary.scheduler_name, scheduler)
     spacing = _chosen("spacing", vocabulary.spacing_name, spacing)
@@ -101,8 +105,8 @@ def load_pipeline(
     )
     from publisher.runtime.pipelines import Choices, assemble
 
-    pipeline = assemble(
-        model, model.components(), task, Choices(scheduler, spacing, sigmas, weighted), controlnets
-    )
+    one_at_a_time = has_transformer(model.manifest) if keep_loaded is None else not keep_loaded
+    components = model.components(one_at_a_time=one_at_a_time)
+    pipeline = assemble(model, components, task, Choices(scheduler, spacing, sigmas, weighted), controlnets)
     pipeline._artifact = model  # Its files stay in the cache for as long as it lives.
     return pipeline

@@ -43,6 +43,18 @@ def is_refiner(manifest: Manifest) -> bool:
     return bool(pipelines and pipelines.has_refiner) and with_role(SLOTS, "text_encoder")[0] not in parts
 
 
+def has_transformer(manifest: Manifest) -> bool:
+    """Whether it is of one of the transformer families."""
+    pipelines = pipelines_for(manifest)
+    return bool(pipelines and pipelines.matches_flow)
+
+
+def takes_reference(manifest: Manifest) -> bool:
+    """Whether its denoiser looks at a given picture as further tokens, where others start from it."""
+    pipelines = pipelines_for(manifest)
+    return bool(pipelines and pipelines.by_task.get("image-to-image") == pipelines.by_task["text-to-image"])
+
+
 def own_task(manifest: Manifest) -> Task:
     """The task that the model was made for."""
     pipelines = pipelines_for(manifest)
@@ -57,7 +69,7 @@ def _components_needed(
 ) -> set[str]:
     needed = {
         *manifest.components,
-        *manifest.left_out,
+        *(name for name in manifest.left_out if name not in pipelines.optional_encoders),
         *VAE.components.values(),
         pipelines.prompt_encoder.name,
     }
@@ -98,6 +110,8 @@ def task_obstacle(
         return "with a ControlNet, diffusers draws an LCM only from text"
     if task == "editing" and not only:
         return "it is no editing model. Use image-to-image"
+    if takes_reference(manifest) and manifest.variant.size and task != "text-to-image":
+        return "its fixed size leaves no room for a picture's tokens. Take a variant that has no fixed size"
     if is_refiner(manifest) and task == "text-to-image":
         return "it is a refiner, which needs an image or a base model's latents"
     return None

@@ -17,9 +17,9 @@ from publisher.checks.runs import runtime_identity
 from publisher.checks.stored_arrays import StoredArrays
 from publisher.code_hashes import all_build_code
 from publisher.errors import CheckError, PublisherError
-from publisher.families.components import control_names, role_of
+from publisher.families.components import control_names, role_of, with_role
 from publisher.families.family import Task
-from publisher.precisions import Precision, coarsest
+from publisher.precisions import Precision, coarsest, picture_limits
 from publisher.targets.providers import TARGETS
 
 
@@ -37,7 +37,7 @@ def coarsest_precision(manifest: Manifest) -> Precision:
     # Pictures are drawn with a provider's usual options, under which CUDA multiplies fp32 with fp16's digits.
     if variant.precision == "fp16" or (target.exact_options and gate.runs_natively(target, converted=False)):
         used.add("fp16")
-    return coarsest(used)
+    return picture_limits(coarsest(used), (record.weights for record in manifest.components.values()))
 
 
 def source_key(build: VariantBuild, manifest: Manifest) -> str:
@@ -51,6 +51,7 @@ def source_key(build: VariantBuild, manifest: Manifest) -> str:
         ],
         checkpoint.index,
         drawing_task(manifest),
+        with_role(manifest.left_out, "text_encoder"),
         manifest.variant.size,
         # An export's own graphs are run by onnxruntime.
         variant_key(manifest) if manifest.repacked else None,
@@ -85,7 +86,7 @@ def _draw(bundle: Bundle, build: VariantBuild, task: Task, controls: Sequence[st
             )
             return drawn.stored()
 
-        key = key_of("source's drawing", controls, source_key(build, manifest))
+        key = key_of("source's drawing", controls, request.prompt_length, source_key(build, manifest))
         source = picture_comparison.SourcePicture.of(
             memos.memoized("references", key, StoredArrays, draw_source, build.is_stale)
         )

@@ -21,6 +21,9 @@ def _json(document: dict[str, Any]) -> bytes:
 def component_config(class_name: str, config: dict[str, Any]) -> bytes:
     config = only(kind_of(class_name).public_fields, config)
     if "model_type" in config:
+        if "num_layers" in config:
+            # optimum counts a text encoder's layers by transformers' other name for T5's field.
+            config["num_hidden_layers"] = config["num_layers"]
         return _json(config | {"architectures": [class_name]})
     if "force_upcast" in config:
         # The graph is safe as it is, and optimum cannot upcast a session.

@@ -26,6 +26,7 @@ from publisher.families.slots import VAE
 from publisher.recipe.spec import Sample
 from publisher.runtime import drawing
 from publisher.runtime.image_files import keep_unmasked, picture_of, read_picture
+from publisher.runtime.picture_sizes import native_size, side_multiple, size_for
 from publisher.runtime.pipelines import Choices, assemble, fewest_steps, graph_modules
 from publisher.template import Frozen
 
@@ -54,11 +55,14 @@ def _drawn(pixels: NDArray[Any], request: drawing.Request) -> Drawn:
     return Drawn(pixels=pixels.tobytes(), png=_png(picture))
 
 
-def _start_picture(sample: Sample, size: tuple[int, int] | None, native: tuple[int, int]) -> Image.Image:
+def _start_picture(sample: Sample, size: tuple[int, int] | None, pipeline: Any = None) -> Image.Image:
+    native = native_size(pipeline) if pipeline else _ROUND_TRIP_SIZE
     if sample.image is None:
         return picture_comparison.pattern(*(size or native))
     picture = read_picture(sample.image)
-    return picture.resize(size or drawing.size_for(picture, native), Image.Resampling.LANCZOS)
+    return picture.resize(
+        size or size_for(picture, native, side_multiple(pipeline)), Image.Resampling.LANCZOS
+    )
 
 
 def _request(model: BuiltModel, sample: Sample, task: Task | None) -> drawing.Request:
@@ -66,12 +70,12 @@ def _request(model: BuiltModel, sample: Sample, task: Task | None) -> drawing.Re
     size = model.manifest.variant.size or sample.size
     request = drawing.Request(sample.prompt, (sample.seed,), size=size, steps=sample.steps or USUAL_STEPS)
     if task is None:
-        return replace(request, image=_start_picture(sample, size, _ROUND_TRIP_SIZE))
+        return replace(request, image=_start_picture(sample, size))
     pipeline = assemble(model, model.components(), task, Choices())
     steps = max(sample.steps or pipeline.sampling.steps or USUAL_STEPS, fewest_steps(pipeline))
     if task == "text-to-image":
-        return replace(request, steps=steps, size=size or drawing.native_size(pipeline))
-    start = _start_picture(sample, size, drawing.native_size(pipeline))
+        return replace(request, steps=steps, size=size or native_size(pipeline))
+    start = _start_picture(sample, size, pipeline)
     return picture_comparison.with_start(replace(request, steps=steps, size=start.size), task, start)
 
 
@@ -133,8 +137,8 @@ def with_samples(bundle: Bundle, samples: tuple[Sample, ...], build: VariantBuil
             if not psnr >= precision.least_sample_psnr:
                 raise CheckError(
                     f"Sample {number} failed its check: it is {psnr:.1f} dB from the source's picture, where "
-                    f"{precision.name} needs {precision.least_sample_psnr} dB. Build the UNet or the VAE at "
-                    "a higher precision."
+                    f"{precision.name} needs {precision.least_sample_psnr} dB. Build the denoiser or the VAE "
+                    "at a higher precision."
                 )
             if picture.flagged:
                 events.notice(f"Sample {number} is left off the card: the safety checker flagged it.")

@@ -64,10 +64,12 @@ class ReplayedModel(Model):
     recording: Recording = field(default_factory=dict)
 
     def inputs_of(self, name: str) -> Sequence[Port]:
-        return unrounded_ports(super().inputs_of(name))
+        # Variants with fixed shapes and without share a recording, which has no padding to a fixed length.
+        ports = unrounded_ports(super().inputs_of(name))
+        return [port.model_copy(update={"shape": ("any",) * len(port.shape)}) for port in ports]
 
     def open_graph(self, name: str, traces: Path | None) -> Graph:
-        return ReplayedGraph(name, self.recording.get(name, {}))
+        return ReplayedGraph(name, self.recording.get(name, []))
 
 
 def unrounded_ports(ports: Sequence[Port]) -> list[Port]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
 from publisher.artifact.manifest import Manifest
+from publisher.artifact.tasks import has_transformer
 from publisher.checkpoint import SCHEDULER_FILE, Checkpoint
 from publisher.checks import gate
 from publisher.checks.built_model import BuiltModel, ReplayedModel
@@ -24,7 +25,7 @@ from publisher.precisions import FAULT_LIMIT
 from publisher.runtime.drawing import Control, Request, arguments_for, call
 from publisher.runtime.generation import Picture, generate
 from publisher.runtime.image_files import picture_of
-from publisher.runtime.pipelines import Choices, assemble
+from publisher.runtime.pipelines import Choices, assemble, long_prompt_length
 from publisher.runtime.scheduling import make_scheduler, trial_run
 from publisher.schedulers import SchedulerError
 
@@ -34,6 +35,9 @@ _SIZE = (88, 72)
 # Many exported UNets take only multiples of 64 pixels.
 _REPACKED_SIZE = (128, 128)
 _USUAL_STEPS = 50
+# A transformer's work grows with its tokens, and each step reads all its weights. One step is enough, because
+# the scheduler is tried by itself, and the prompt is short enough to fit with a chat template around it.
+_TRANSFORMER_REQUEST = Request("A keeper's cat, 1987! (café)", (0,), size=(96, 64), steps=1, prompt_length=48)
 
 
 @dataclass(frozen=True)
@@ -48,12 +52,15 @@ class SourcePicture:
     trial: NDArray[np.float32]
 
     def stored(self) -> StoredArrays:
-        return StoredArrays.of({"": {"pixels": self.pixels, "trial": self.trial}, **self.recording})
+        rows = {f"{name} {at}": row for name, each in self.recording.items() for at, row in enumerate(each)}
+        return StoredArrays.of({"": {"pixels": self.pixels, "trial": self.trial}, **rows})
 
     @classmethod
     def of(cls, stored: StoredArrays) -> "SourcePicture":
-        recording = stored.groups()
-        own = recording.pop("")
+        groups, recording = stored.groups(), Recording()
+        own = groups.pop("")
+        for group, row in groups.items():
+            recording.setdefault(group.rpartition(" ")[0], []).append(row)
         return cls(own["pixels"], recording, own["trial"])
 
 
@@ -87,16 +94,29 @@ def brief_request(
     checkpoint: Checkpoint, manifest: Manifest, task: Task, controls: Sequence[str] = ()
 ) -> Request:
     """A few steps at a small size. The guidance and the negative prompt are left to the artifact."""
+    variant = manifest.variant
+    if has_transformer(manifest):
+        request = replace(_TRANSFORMER_REQUEST, size=variant.size or _TRANSFORMER_REQUEST.size)
+        # A fixed batch fixes the prompt's length too.
+        request = replace(request, prompt_length=None) if variant.batch else request
+    else:
+        request = _unet_request(checkpoint, manifest, controls)
+    if task == "text-to-image":
+        return request
+    assert request.size
+    return with_start(
+        replace(request, strength=None if task == "editing" else 1), task, pattern(*request.size)
+    )
+
+
+def _unet_request(checkpoint: Checkpoint, manifest: Manifest, controls: Sequence[str]) -> Request:
     size = manifest.variant.size or (_REPACKED_SIZE if manifest.repacked else _SIZE)
     # Each has a picture and a scale of its own, so that none can stand in for another.
     steering = [
         Control(name, pattern(*size).rotate(40 * at), 1 / (at + 1)) for at, name in enumerate(controls, 1)
     ]
     prompt = " ".join([*manifest.tokens[:1], _PROMPT])
-    request = Request(prompt, (0,), size=size, steps=_fewest_steps(checkpoint), controls=tuple(steering))
-    if task == "text-to-image":
-        return request
-    return with_start(replace(request, strength=None if task == "editing" else 1), task, pattern(*size))
+    return Request(prompt, (0,), size=size, steps=_fewest_steps(checkpoint), controls=tuple(steering))
 
 
 def draw_source(
@@ -111,7 +131,10 @@ def draw_source(
 ) -> SourcePicture:
     """With the recipe's sampling settings for what the request leaves open."""
     own = checkpoint.sampling
-    request = replace(request, guidance=own.guidance, negative_prompt=own.negative_prompt)
+    length = request.prompt_length or long_prompt_length(manifest)
+    request = replace(
+        request, guidance=own.guidance, negative_prompt=own.negative_prompt, prompt_length=length
+    )
     pipeline = source_pipeline(checkpoint, manifest, networks, task, request)
     recording = record(networks, checkpoint.networks) if recorded else {}
     trial = trial_run(pipeline.scheduler, own.steps or _USUAL_STEPS).numpy()

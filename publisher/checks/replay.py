@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from publisher.arrays import Arrays
+from publisher.arrays import Array, Arrays
 from publisher.checkpoint import Network
 from publisher.checks.gate import relative_error
 from publisher.errors import CheckError
@@ -19,9 +19,8 @@ from publisher.families.slots import Role
 from publisher.networks.kinds import kind_of
 from publisher.precisions import FAULT_LIMIT
 
-# For each component, the inputs and outputs of all its calls, under the graph's names and one row after
-# another.
-Recording = dict[str, Arrays]
+# For each component, every row of its calls: the inputs and outputs, under the graph's names.
+Recording = dict[str, list[Arrays]]
 
 _CAUSES = {
     "input_ids": "The tokenizer differs from the source's",
@@ -30,17 +29,21 @@ _CAUSES = {
 }
 
 
+def _rows_of(arrays: Mapping[str, Array]) -> list[Arrays]:
+    """The first array has the batch. One that has a single row serves them all."""
+    return [
+        {name: array.take([row], 0, mode="clip") for name, array in arrays.items()}
+        for row in range(len(next(iter(arrays.values()))))
+    ]
+
+
 def record(modules: Mapping[str, Any], networks: Mapping[str, Network]) -> Recording:
     """The record of the calls that the networks' modules get from now on. It fills as a pipeline runs."""
     recording: Recording = {}
 
     def note(network: str, role: Role, /, **tensors: Any) -> None:
-        rows = len(next(iter(tensors.values())))
-        arrays = recording.setdefault(component_of(network, role), {})
-        for name, tensor in tensors.items():
-            array = tensor.numpy(force=True)
-            array = np.broadcast_to(array, (rows, *array.shape[1:]))
-            arrays[name] = np.concatenate([arrays[name], array]) if name in arrays else array.copy()
+        arrays = {name: tensor.numpy(force=True) for name, tensor in tensors.items()}
+        recording.setdefault(component_of(network, role), []).extend(_rows_of(arrays))
 
     for name, module in modules.items():
         kind_of(networks[name].class_name).stand_in.record(module, partial(note, name))
@@ -50,11 +53,11 @@ def record(modules: Mapping[str, Any], networks: Mapping[str, Network]) -> Recor
 class ReplayedGraph:
     """Gives each row of its inputs the outputs that were recorded for an equal row."""
 
-    def __init__(self, component: str, recorded: Arrays) -> None:
+    def __init__(self, component: str, recorded: list[Arrays]) -> None:
         self._component, self._recorded = component, recorded
 
     def _error(self, name: str, given: Any, row: int) -> float:
-        recorded = self._recorded[name][[row]]
+        recorded = self._recorded[row][name]
         if given.shape != recorded.shape:
             return np.inf
         if given.dtype.kind == "i":
@@ -62,7 +65,7 @@ class ReplayedGraph:
         return relative_error(given, recorded)
 
     def _matching_row(self, inputs: Arrays) -> int:
-        rows = range(len(self._recorded[next(iter(inputs))]))
+        rows = range(len(self._recorded))
         errors = [{name: self._error(name, given, row) for name, given in inputs.items()} for row in rows]
         best = min(rows, key=lambda row: sum(min(error, 1) for error in errors[row].values()))
         if wrong := [name for name, error in errors[best].items() if not error <= FAULT_LIMIT]:
@@ -72,11 +75,12 @@ class ReplayedGraph:
         return best
 
     def __call__(self, inputs: Mapping[str, Any]) -> Arrays:
-        if lacking := [name for name in inputs if name not in self._recorded]:
+        recorded = self._recorded[0] if self._recorded else {}
+        if lacking := [name for name in inputs if name not in recorded]:
             raise CheckError(f"{self._component} is given {lacking[0]}, which diffusers never gives it.")
-        count = len(next(iter(inputs.values())))
-        rows = [
-            self._matching_row({name: array.take([row], 0, mode="clip") for name, array in inputs.items()})
-            for row in range(count)
-        ]
-        return {name: array[rows] for name, array in self._recorded.items() if name not in inputs}
+        # An input that has no axis for the batch was recorded as one row.
+        batched = {
+            name: each[None] if each.ndim < recorded[name].ndim else each for name, each in inputs.items()
+        }
+        rows = [self._recorded[self._matching_row(row)] for row in _rows_of(batched)]
+        return {name: np.concatenate([row[name] for row in rows]) for name in recorded if name not in inputs}

@@ -13,6 +13,7 @@ from publisher.families.components import TOKENIZER_OF
 from publisher.families.family import Task
 from publisher.networks.kinds import settings_of
 from publisher.runtime.drawing import Request
+from publisher.runtime.pipeline_parts import matches_flow
 from publisher.runtime.pipelines import (
     construct,
     diffusers_class,
@@ -72,6 +73,7 @@ def source_pipeline(
     Its class is diffusers' own, unless only ours can read the request's prompts or take its steps.
     """
     scheduler = checkpoint.originals.get(SCHEDULER_FILE) or checkpoint.files[SCHEDULER_FILE]
+    networks = {name: each for name, each in networks.items() if name not in manifest.left_out}
     tokenizers = {
         name: source_tokenizer(checkpoint, encoder)
         for encoder, name in TOKENIZER_OF.items()
@@ -80,6 +82,8 @@ def source_pipeline(
     parts = {**networks, **tokenizers, "scheduler": make_scheduler(json.loads(scheduler))}
     index, pipeline_class = checkpoint.index or {}, diffusers_class(manifest, task)
     pipeline = construct(pipeline_class, index, parts)
+    if matches_flow(pipeline):
+        return pipeline
     if request.controls:
         # As with diffusers' `from_pipe`, it gets the scheduler that the plain pipeline has repaired.
         pipeline_class = diffusers_class(manifest, task, controlled=True)

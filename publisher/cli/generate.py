@@ -85,7 +85,9 @@ def _print_profile(profile: "Profile") -> None:
 
 @click.command()
 @click.argument("model", metavar="DIR_OR_REF")
-@click.option("--prompt", required=True, callback=_text, help="What to draw, at any length.")
+@click.option(
+    "--prompt", required=True, callback=_text, help="What to draw. A notice says if the model cuts it."
+)
 @click.option(
     "--negative-prompt", callback=_text, help="What to keep out of the picture. Default: the model's."
 )
@@ -101,7 +103,10 @@ def _print_profile(profile: "Profile") -> None:
     "Only a picture that `generate` made is replaced.",
 )
 @click.option(
-    "--size", type=parse_size, metavar="WxH", help="Multiples of 8. Default: the image's or the model's."
+    "--size",
+    type=parse_size,
+    metavar="WxH",
+    help="Multiples of 8, or of 16 for a transformer. Default: the image's or the model's.",
 )
 @click.option(
     "--steps",
@@ -148,7 +153,7 @@ def _print_profile(profile: "Profile") -> None:
     metavar="N",
     help="Pictures to make, with seeds that count up.",
 )
-@click.option("--image", type=_PICTURE, help="A picture to start from.")
+@click.option("--image", type=_PICTURE, help="A picture to start from, or for FLUX.2 klein to edit.")
 @click.option("--mask", type=_PICTURE, help="With --image: white is redrawn and black is kept.")
 @click.option(
     "--strength",

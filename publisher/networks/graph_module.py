@@ -50,6 +50,16 @@ def refuse_arguments(network: str, given: Mapping[str, Any]) -> None:
         raise PublisherError(f"The {network} graph has no input for: {', '.join(names)}.")
 
 
+def require_inputs(
+    network: str, graph: Runner, tensors: Mapping[str, Any], others: Mapping[str, Any]
+) -> None:
+    """Raise unless the graph takes all the tensors, and the other arguments have no value."""
+    taken = {port.name for port in graph.inputs}
+    refuse_arguments(
+        network, {**others, **{name: each for name, each in tensors.items() if name not in taken}}
+    )
+
+
 def watch(module: Any, method: str, noting: Callable[..., None]) -> None:
     """Have `noting` called after each call of the method, with its result and then its arguments."""
     original = getattr(module, method)
@@ -78,8 +88,8 @@ class GraphModule(torch.nn.Module):
         torch.nn.Module.__init__(self)
         self.config, self.graphs = config, graphs
 
-    @staticmethod
-    def record(module: Any, note: Note) -> None:
+    @classmethod
+    def record(cls, module: Any, note: Note) -> None:
         """Note each call that a pipeline makes of the library's own module, as a call of a graph."""
 
     def graph(self, role: str) -> Runner:
@@ -88,6 +98,11 @@ class GraphModule(torch.nn.Module):
                 f"This needs the {role.replace('_', ' ')}, which the artifact or this copy of it lacks."
             )
         return self.graphs[role]
+
+    def fixed_length(self, role: str, name: str) -> int | None:
+        """The tokens that the graph takes in this input, or None where it takes any number."""
+        length = next(port.shape[1] for port in self.graph(role).inputs if port.name == name)
+        return length if isinstance(length, int) else None
 
     def run(self, role: str, /, **inputs: torch.Tensor) -> dict[str, torch.Tensor]:
         graph = self.graph(role)

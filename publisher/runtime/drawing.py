@@ -1,7 +1,6 @@
 """One request for pictures, turned into calls of diffusers' pipelines."""
 
 import inspect
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +11,10 @@ from PIL import Image
 from publisher import events
 from publisher.errors import PublisherError
 from publisher.families.known import PIPELINES
-from publisher.recipe.spec import Sampling
-from publisher.runtime.pipeline_parts import denoiser_of
+from publisher.runtime.picture_sizes import native_size, side_multiple, size_for
+from publisher.runtime.pipeline_parts import matches_flow
 from publisher.runtime.pipelines import own_arguments
 from publisher.runtime.scheduling import trial_run
-
-# A photograph with more than this many times the model's own area is scaled down to that area.
-_LARGEST_AREA = 4
 
 
 @dataclass(frozen=True)
@@ -34,7 +30,8 @@ class Control:
 class Request:
     """One picture for each seed.
 
-    What is None takes the model's own setting, or else the pipeline's default.
+    What is None takes the model's own setting, or else the pipeline's default. `prompt_length` is the
+    tokens that T5 or Qwen3 is given.
     """
 
     prompt: str
@@ -48,29 +45,10 @@ class Request:
     strength: float | None = None
     image_guidance: float | None = None
     controls: tuple[Control, ...] = ()
+    prompt_length: int | None = None
 
     def generators(self) -> list[torch.Generator]:
         return [torch.Generator().manual_seed(seed) for seed in self.seeds]
-
-
-def native_size(pipeline: Any) -> tuple[int, int]:
-    if size := getattr(pipeline, "sampling", Sampling()).size:
-        return size
-    latent = denoiser_of(pipeline).config.sample_size or 64
-    height, width = (latent, latent) if isinstance(latent, int) else latent
-    return width * pipeline.vae_scale_factor, height * pipeline.vae_scale_factor
-
-
-def size_for(image: Image.Image, native: tuple[int, int]) -> tuple[int, int]:
-    """The image's own size in multiples of 8, or less where a camera made it."""
-    ratio = math.prod(image.size) / math.prod(native)
-    scale = ratio**-0.5 if ratio > _LARGEST_AREA else 1
-    width, height = (max(8, int(side * scale) // 8 * 8) for side in image.size)
-    if scale < 1:
-        events.notice(
-            f"The image is scaled down to {width}x{height}, near the model's own size; --size overrides."
-        )
-    return width, height
 
 
 def _defaults(pipeline: Any) -> dict[str, Any]:
@@ -88,8 +66,11 @@ def arguments_for(pipeline: Any, request: Request) -> dict[str, Any]:
     """The call that the request stands for, with every default spelled out."""
     defaults = _defaults(pipeline)
     size, picture = request.size, request.image or next((control.image for control in request.controls), None)
-    if size is None:
-        size = size_for(picture, native_size(pipeline)) if picture else native_size(pipeline)
+    native, multiple = native_size(pipeline), side_multiple(pipeline)
+    size = size or (size_for(picture, native, multiple) if picture else native)
+    # A picture that a transformer only looks at keeps its own shape, whatever the size of the result.
+    is_reference = matches_flow(pipeline) and "strength" not in defaults
+    image_size = size_for(picture, native, multiple) if picture and is_reference and request.size else size
     given: dict[str, Any] = {
         "prompt": request.prompt,
         "negative_prompt": request.negative_prompt,
@@ -100,9 +81,10 @@ def arguments_for(pipeline: Any, request: Request) -> dict[str, Any]:
         "strength": request.strength or defaults.get("strength"),
         "width": size[0],
         "height": size[1],
-        "image": request.image and request.image.resize(size, Image.Resampling.LANCZOS),
+        "image": request.image and request.image.resize(image_size, Image.Resampling.LANCZOS),
         "mask_image": request.mask,
         "image_guidance_scale": request.image_guidance,
+        "max_sequence_length": request.prompt_length,
     }
     if request.controls:
         # With no picture to start from, diffusers calls the ControlNets' pictures `image`.
@@ -117,11 +99,14 @@ def arguments_for(pipeline: Any, request: Request) -> dict[str, Any]:
     if arguments["num_inference_steps"] * arguments.get("strength", 1) < 1:
         raise PublisherError("The strength leaves no step to run. Raise --strength or --steps.")
     trial_run(pipeline.scheduler, arguments["num_inference_steps"])
+    if "image_reference" in defaults or is_reference:
+        # klein takes a list as several pictures to look at, and draws no random numbers to encode one.
+        return arguments
     if request.mask:
         # Inpainting pairs generators with images, and with one image would use the first for all.
         arguments |= {name: [arguments[name]] * len(request.seeds) for name in ("image", "mask_image")}
-    elif "image_guidance_scale" in arguments:
-        # Editing wants a picture for each of its results.
+    elif "image_guidance_scale" in arguments or (request.image and matches_flow(pipeline)):
+        # These want a picture for each of their results too.
         arguments["image"] = [arguments["image"]] * len(request.seeds)
     return arguments
 

@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from publisher import events, schedulers
-from publisher.artifact.tasks import own_task, pipelines_for, require_task
+from publisher.artifact.tasks import has_transformer, own_task, pipelines_for, require_task, takes_reference
 from publisher.errors import PublisherError
 from publisher.families.family import Task
 from publisher.runtime.drawing import Request, arguments_for, call
+from publisher.runtime.graph_runner import GraphRunner
 from publisher.runtime.image_files import keep_unmasked, picture_of
 from publisher.runtime.models import Model
-from publisher.runtime.pipeline_parts import denoiser_of
+from publisher.runtime.pipeline_parts import denoiser_of, matches_flow
 from publisher.runtime.pipelines import Choices, assemble, pools_residuals
 from publisher.runtime.profiling import Profile, add_to_profile
 from publisher.runtime.scheduling import config_of, continuing
@@ -50,13 +51,22 @@ def _running(
     prefix: str = "",
 ) -> Iterator[Any]:
     """A pipeline whose sessions are freed on the way out, so that a refiner has the memory to itself."""
+
+    def free(component: GraphRunner) -> None:
+        if profile:
+            add_to_profile(profile, component, prefix)
+        component.close()
+
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as traces:
-        # A profile is read from the sessions at the end.
-        components = model.components(Path(traces) if profile else None, one_at_a_time=not profile)
+        # SDXL's text encoders take turns, and a profile would list each of them twice.
+        one_at_a_time = not profile or has_transformer(model.manifest)
+        components = model.components(
+            Path(traces) if profile else None, one_at_a_time=one_at_a_time, free=free
+        )
         try:
             yield assemble(model, components, task, choices, controls)
-            if profile:
-                add_to_profile(profile, components.values(), prefix)
+            for component in components.values():
+                free(component)
         finally:
             for component in components.values():
                 component.close()
@@ -79,7 +89,7 @@ def _record(pipeline: Any, arguments: dict[str, Any], choices: Choices) -> dict[
     is_usual = name in schedulers.SCHEDULERS and "sde" not in name
     return {
         "prompt": arguments["prompt"],
-        "negative_prompt": arguments["negative_prompt"],
+        "negative_prompt": arguments.get("negative_prompt"),
         "weighted": choices.weighted or None,
         "steps": arguments["num_inference_steps"],
         "guidance": arguments["guidance_scale"],
@@ -107,9 +117,42 @@ def _task_of(request: Request, model: Model) -> Task:
         raise PublisherError(
             "--image-guidance is for editing models, such as InstructPix2Pix. Use --strength."
         )
+    if takes_reference(model.manifest) and request.strength is not None and not request.mask:
+        raise PublisherError(
+            "This model looks at --image and draws a new picture, so it takes no --strength. Say in the "
+            "prompt what to change, or give a --mask."
+        )
     if request.mask:
         return "inpainting"
     return ("editing" if edits else "image-to-image") if request.image else "text-to-image"
+
+
+def _runs_unguided_pass(pipeline: Any, guidance: float) -> bool:
+    """Each pipeline has its own rule, which reads the scale that its call stores here. FLUX.1's has none."""
+    pipeline._guidance_scale, pipeline._image_guidance_scale = guidance, 1
+    return bool(getattr(pipeline, "do_classifier_free_guidance", False))
+
+
+def _notice_unused(pipeline: Any, request: Request, arguments: dict[str, Any]) -> None:
+    """Say which parts of the request will not change the picture."""
+    is_guided = _runs_unguided_pass(pipeline, arguments["guidance_scale"])
+    if request.negative_prompt and not is_guided:
+        events.notice(
+            "The negative prompt has no effect, because this model and --guidance run no unguided pass."
+        )
+    elif request.negative_prompt and "negative_prompt" not in arguments:
+        events.notice("The negative prompt has no effect, because this model's pipeline takes none.")
+    if not matches_flow(pipeline):
+        return
+    is_input = any(port.name == "guidance" for port in denoiser_of(pipeline).graph("denoiser").inputs)
+    if (request.guidance or 0) > 1 and not is_guided and not is_input:
+        events.notice("--guidance has no effect, because this model was distilled to draw without it.")
+    steps, strength = arguments["num_inference_steps"], arguments.get("strength", 1)
+    if request.strength and strength < 1 and steps - steps * strength < 1:
+        events.notice(
+            f"A strength of {strength:g} skips none of the {steps} steps, and acts as 1. Lower it, or raise "
+            "--steps."
+        )
 
 
 def generate(
@@ -144,11 +187,7 @@ def generate(
                 "Draw without it, and give the picture to the refiner with --image."
             )
         arguments: dict[str, Any] = arguments_for(pipeline, request) | {"output_type": "np"}
-        is_guided = arguments["guidance_scale"] > 1 and not denoiser_of(pipeline).config.time_cond_proj_dim
-        if request.negative_prompt and not is_guided:
-            events.notice(
-                "The negative prompt has no effect, because this model and --guidance run no unguided pass."
-            )
+        _notice_unused(pipeline, request, arguments)
         handover: dict[str, Any] = {"denoising_end": refine_from, "output_type": "latent"} if refiner else {}
         output = call(pipeline, label, arguments | handover)
         record = _record(pipeline, arguments, choices) | {"model": model.reference, "task": task}
@@ -166,6 +205,9 @@ def generate(
             handover = {"image": output.images, "denoising_start": start}
             output = call(pipeline, "Refining", shared | handover)
         record |= {"refiner": refiner.reference, "refine_from": refine_from}
+    height, width = output.images[0].shape[:2]
+    if matches_flow(pipeline) and (width, height) != (arguments["width"], arguments["height"]):
+        events.notice(f"The picture was drawn at {width}x{height}, the most that this pipeline takes.")
     flags = getattr(output, "nsfw_content_detected", None) or [False] * len(output.images)
     pictures = []
     for pixels, seed, flagged in zip(output.images, request.seeds, flags, strict=True):

@@ -46,7 +46,10 @@ class GraphRunner:
         self.__dict__.pop("graph", None)
 
     def __call__(self, given: Mapping[str, NDArray[Any]]) -> Arrays:
-        """An input with a single row, such as the timestep, serves every row of the batch."""
+        """An input with a single row, such as the timestep, serves every row of the batch.
+
+        Where its port has no axis for the batch, the graph is given that row alone.
+        """
         for port in self.inputs:
             self._check(port, given)
         count = len(given[self.inputs[0].name])
@@ -64,9 +67,11 @@ class GraphRunner:
                 f"The {self.name} graph needs `{port.name}`, which this pipeline does not give."
             )
         shape = given[port.name].shape
+        # The batch is cut to fit, so its size is not compared.
+        shape, start = (shape[1:], 0) if len(shape) > len(port.shape) else (shape, 1)
         if any(
             isinstance(side, int) and side != actual
-            for side, actual in zip(port.shape[1:], shape[1:], strict=False)
+            for side, actual in zip(port.shape[start:], shape[start:], strict=False)
         ):
             fixed = (
                 " This variant makes only pictures of width={}, height={}.".format(*self._size)
@@ -87,7 +92,7 @@ class GraphRunner:
 
 def _rows(port: Port, array: NDArray[Any], start: int, count: int) -> NDArray[Any]:
     """`count` rows from `start`, in the port's type. The last row repeats where they run out."""
-    if not port.shape:
-        return np.asarray(array.flat[0], port.dtype)
+    if array.ndim > len(port.shape):
+        return np.asarray(array[0], port.dtype)
     wanted = port.shape[0] if isinstance(port.shape[0], int) else min(count, len(array))
     return array.take(range(start, start + wanted), axis=0, mode="clip").astype(port.dtype, copy=False)

@@ -1,7 +1,7 @@
 """An artifact's folder, and the provider that is to run it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,18 +49,22 @@ class Model:
         return obstacle(TARGETS[self._target])
 
     def components(
-        self, traces: Path | None = None, *, one_at_a_time: bool = False
+        self,
+        traces: Path | None = None,
+        *,
+        one_at_a_time: bool = False,
+        free: Callable[[GraphRunner], None] = GraphRunner.close,
     ) -> dict[str, GraphRunner]:
         """Each opens its graph on first use. With `traces`, a folder, the graphs time their operators.
 
-        `one_at_a_time` frees the other graphs whenever one is opened, which suits a single call of a
-        pipeline. Those that take turns at every step stay open together.
+        `one_at_a_time` has `free` close the other graphs whenever one is opened, which suits a single call of
+        a pipeline. Those that take turns at every step stay open together.
         """
 
         def open_graph(name: str) -> Graph:
             for other in components.values() if one_at_a_time else ():
                 if not (role_of(name) in STEP_ROLES and role_of(other.name) in STEP_ROLES):
-                    other.close()
+                    free(other)
             with events.step(f"Loading {name}"):
                 return self.open_graph(name, traces)
 

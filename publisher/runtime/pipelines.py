@@ -15,18 +15,21 @@ from pydantic import ValidationError
 
 from publisher import schedulers
 from publisher.artifact.manifest import Manifest
-from publisher.artifact.tasks import pipelines_for
+from publisher.artifact.tasks import has_transformer, pipelines_for
 from publisher.checkpoint import SAMPLING_FILE, SCHEDULER_FILE
 from publisher.errors import PublisherError
 from publisher.families.components import TOKENIZER_OF, control_component, network_of, role_of, slot_of
 from publisher.families.family import Task
+from publisher.families.known import FAMILIES
 from publisher.families.slots import SAFETY_CHECKER, VAE
 from publisher.networks.graph_module import MASKED_ENCODER
 from publisher.networks.kinds import kind_of
 from publisher.recipe.spec import Sampling, few_step_sampling
+from publisher.runtime.cut_prompts import encode_cut_prompts, note_cuts, quiet_libraries
 from publisher.runtime.graph_runner import GraphRunner
 from publisher.runtime.models import Model
-from publisher.runtime.pipeline_parts import denoiser_of
+from publisher.runtime.picture_sizes import require_drawable
+from publisher.runtime.pipeline_parts import denoiser_of, matches_flow
 from publisher.runtime.prompts import embed_prompts, with_further_vectors
 from publisher.runtime.scheduling import make_scheduler, start_at_first_step
 
@@ -53,12 +56,8 @@ def diffusers_class(manifest: Manifest, task: Task, *, controlled: bool = False)
     pipelines = pipelines_for(manifest)
     assert pipelines is not None
     # The import warns that torchvision is absent, which nothing here uses.
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
+    with quiet_libraries():
         return getattr(diffusers, (pipelines.controlled if controlled else pipelines.by_task)[task])
-    finally:
-        transformers.logging.set_verbosity(verbosity)
 
 
 def fewest_steps(pipeline: Any, strength: float | None = None) -> int:
@@ -67,30 +66,43 @@ def fewest_steps(pipeline: Any, strength: float | None = None) -> int:
     return math.ceil(1 / (strength or (parameter.default if parameter else 1)))
 
 
+def long_prompt_length(manifest: Manifest) -> int | None:
+    """The tokens that the model's family gives T5 or Qwen3, if it has one."""
+    family = FAMILIES.get(manifest.family or "")
+    return (family and family.long_prompt_length) or None
+
+
 def own_arguments(pipeline: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of a call that the model's sampling settings supply, where the caller gives none."""
     sampling: Sampling = getattr(pipeline, "sampling", Sampling())
     parameters = inspect.signature(pipeline.__call__).parameters
-    own: dict[str, Any] = {"guidance_scale": sampling.guidance}
+    own: dict[str, Any] = {
+        "guidance_scale": sampling.guidance,
+        "max_sequence_length": getattr(pipeline, "prompt_length", None),
+    }
     if given.get("negative_prompt_embeds") is None:
         own["negative_prompt"] = sampling.negative_prompt
-    if sampling.size and "image" not in parameters and not any(map(given.get, ("width", "height"))):
+    if sampling.size and given.get("image") is None and not any(map(given.get, ("width", "height"))):
         own["width"], own["height"] = sampling.size
     if sampling.steps:
         own["num_inference_steps"] = max(sampling.steps, fewest_steps(pipeline, given.get("strength")))
-    return {name: value for name, value in own.items() if value is not None and given.get(name) is None}
+    lacking = [name for name in parameters if given.get(name) is None]
+    return {name: value for name, value in own.items() if name in lacking and value is not None}
 
 
 @functools.cache
 def with_own_settings(base: Any) -> Any:
-    """A subclass of diffusers' pipeline, with prompts of any length and defaults from `sampling`."""
+    """A subclass of diffusers' pipeline, with our handling of prompts and the defaults in `sampling`."""
 
     @functools.wraps(base.__call__)
     def __call__(self: Any, *arguments: Any, **named: Any) -> Any:
         positional = inspect.signature(base.__call__).bind_partial(self, *arguments).arguments
         del positional["self"]
         given = dict(**positional, **named)
-        return base.__call__(self, **given | own_arguments(self, given))
+        given |= own_arguments(self, given)
+        if matches_flow(self):
+            require_drawable(self, given.get("width"), given.get("height"))
+        return base.__call__(self, **given)
 
     # InstructPix2Pix's pipeline has only the private one.
     encoding = "encode_prompt" if hasattr(base, "encode_prompt") else "_encode_prompt"
@@ -100,11 +112,14 @@ def with_own_settings(base: Any) -> Any:
     def encode_prompt(self: Any, *arguments: Any, **named: Any) -> Any:
         call = inspect.signature(original).bind(self, *arguments, **named)
         call.apply_defaults()
+        if matches_flow(self):
+            del call.arguments["self"]
+            return encode_cut_prompts(functools.partial(original, self), call.arguments)
         call.arguments |= embed_prompts(self, call.arguments, weighted=self.weighted)
         return original(*call.args, **call.kwargs)
 
     def prepare_extra_step_kwargs(self: Any, *arguments: Any, **named: Any) -> Any:
-        # Every pipeline calls this between setting the timesteps and taking the first step.
+        # Every UNet's pipeline calls this between setting the timesteps and taking the first step.
         start_at_first_step(self.scheduler)
         return base.prepare_extra_step_kwargs(self, *arguments, **named)
 
@@ -115,6 +130,7 @@ def with_own_settings(base: Any) -> Any:
         "__call__": __call__,
         encoding: encode_prompt,
         "sampling": Sampling(),
+        "prompt_length": None,
         "weighted": False,
     }
     return type(base.__name__, (base,), members)
@@ -177,7 +193,7 @@ def _own_sampling(model: Model, pipeline: Any) -> Sampling:
         raise PublisherError(
             f"The artifact's {SAMPLING_FILE} has a wrong {error.errors()[0]['loc'][0]}."
         ) from None
-    guided = bool(denoiser_of(pipeline).config.time_cond_proj_dim)
+    guided = bool(denoiser_of(pipeline).config.get("time_cond_proj_dim"))
     implied = few_step_sampling(type(pipeline.scheduler).__name__, guidance_is_input=guided)
     return Sampling(size=model.manifest.variant.size).over(stored.over(implied))
 
@@ -191,6 +207,12 @@ def assemble(
 ) -> Any:
     """diffusers' pipeline for the task and these ControlNets, from the model's files and its components."""
     folder, parts = model.folder, graph_modules(model, components)
+    cuts_prompts = has_transformer(model.manifest)
+    if choices.weighted and cuts_prompts:
+        raise PublisherError(
+            "Weights in a prompt work only with Stable Diffusion 1, 2 and XL. This model reads brackets as "
+            "text: leave out --weighted, and say in words what matters."
+        )
     config = _read_json(folder / SCHEDULER_FILE)
     config = schedulers.changed(config, choices.scheduler, spacing=choices.spacing, sigmas=choices.sigmas)
     parts["scheduler"] = make_scheduler(config)
@@ -199,6 +221,8 @@ def assemble(
             config = vars(parts[encoder].config)
             positions = kind_of(_class_name(encoder, config)).settings(config).prompt_length
             parts[tokenizer] = load_tokenizer(folder / tokenizer, positions)
+            if cuts_prompts:
+                note_cuts(parts[tokenizer])
     if SAFETY_CHECKER.name in parts:
         config = _read_json(folder / "feature_extractor" / "preprocessor_config.json")
         parts["feature_extractor"] = transformers.CLIPImageProcessorPil.from_dict(config)
@@ -211,6 +235,7 @@ def assemble(
     pipeline_class = with_own_settings(diffusers_class(model.manifest, task, controlled=bool(controls)))
     pipeline = construct(pipeline_class, _read_json(folder / "model_index.json"), parts)
     pipeline.sampling, pipeline.weighted = _own_sampling(model, pipeline), choices.weighted
+    pipeline.prompt_length = long_prompt_length(model.manifest)
     return pipeline
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,16 +44,15 @@ def _kernels(component: GraphRunner) -> Iterator[tuple[str, str, float]]:
             yield node.node_type, graph.device, node.real_time.total_seconds() * len(component.seconds)
 
 
-def add_to_profile(profile: Profile, components: Iterable[GraphRunner], prefix: str = "") -> None:
-    """Ends the tracing of graphs that were opened with `profile`."""
-    for component in components:
-        if not component.seconds:
-            continue
-        name = prefix + component.name
-        runs = component.seconds
-        profile.components.append(ComponentTime(name, component.load_seconds, len(runs), sum(runs)))
-        totals: dict[tuple[str, str], float] = defaultdict(float)
-        for operator, device, seconds in _kernels(component):
-            totals[operator, device] += seconds
-        profile.operators.extend(OperatorTime(name, *key, seconds) for key, seconds in totals.items())
+def add_to_profile(profile: Profile, component: GraphRunner, prefix: str = "") -> None:
+    """Takes the times of a graph that was opened with `profile`, and is about to be closed."""
+    name, runs = prefix + component.name, component.seconds
+    if not runs:
+        return
+    profile.components.append(ComponentTime(name, component.load_seconds, len(runs), sum(runs)))
+    totals: dict[tuple[str, str], float] = defaultdict(float)
+    for operator, device, seconds in _kernels(component):
+        totals[operator, device] += seconds
+    profile.operators.extend(OperatorTime(name, *key, seconds) for key, seconds in totals.items())
     profile.operators.sort(key=lambda operator: -operator.seconds)
+    runs.clear()

@@ -10,8 +10,8 @@ import torch
 from publisher import schedulers
 from publisher.schedulers import SchedulerError
 
-# A schedule that shifts with the picture's size is tried as FLUX.1 shifts it at 1024x1024.
-_USUAL_SHIFT = 1.15
+# A schedule that shifts with the picture's size is tried for this many tokens, which are 512x512 pixels.
+_TRIAL_TOKENS = 1024
 
 
 def make_scheduler(config: dict[str, Any]) -> Any:
@@ -62,8 +62,13 @@ def start_at_first_step(scheduler: Any) -> None:
 
 
 def set_steps(scheduler: Any, steps: int) -> None:
-    shifts = schedulers.is_flow(config_of(scheduler))
-    scheduler.set_timesteps(steps, **{"mu": _USUAL_SHIFT} if shifts else {})
+    config = config_of(scheduler)
+    if config["_class_name"] != schedulers.FLOW_CLASS:
+        scheduler.set_timesteps(steps)
+        return
+    least, most = config["base_image_seq_len"], config["max_image_seq_len"]
+    share = (_TRIAL_TOKENS - least) / (most - least)
+    scheduler.set_timesteps(steps, mu=(1 - share) * config["base_shift"] + share * config["max_shift"])
 
 
 def starts_twice(scheduler: Any, steps: int) -> bool:

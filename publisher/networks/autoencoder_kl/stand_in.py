@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import diffusers
 import torch
-from diffusers import AutoencoderKL
 from diffusers.models.autoencoders.vae import DecoderOutput, DiagonalGaussianDistribution
 from diffusers.models.modeling_outputs import AutoencoderKLOutput
 
@@ -22,8 +22,8 @@ class Decoding(GraphModule):
         image = torch.cat([first(self.run("decoder", latent_sample=part)) for part in parts])
         return DecoderOutput(sample=image) if return_dict else (image,)
 
-    @staticmethod
-    def record(module: Any, note: Note) -> None:
+    @classmethod
+    def record(cls, module: Any, note: Note) -> None:
         watch(
             module,
             "decode",
@@ -32,8 +32,10 @@ class Decoding(GraphModule):
 
 
 class Vae(Decoding):
+    library_class = "AutoencoderKL"
+
     def __init__(self, config: Config, graphs: Mapping[str, Runner]) -> None:
-        super().__init__(config_with_defaults(AutoencoderKL, config), graphs)
+        super().__init__(config_with_defaults(getattr(diffusers, self.library_class), config), graphs)
 
     def encode(self, image: torch.Tensor, return_dict: bool = True) -> Any:
         outputs = self.run("encoder", sample=image)
@@ -44,8 +46,8 @@ class Vae(Decoding):
         distribution = DiagonalGaussianDistribution(parameters)
         return AutoencoderKLOutput(latent_dist=distribution) if return_dict else (distribution,)
 
-    @staticmethod
-    def record(module: Any, note: Note) -> None:
+    @classmethod
+    def record(cls, module: Any, note: Note) -> None:
         def noting(result: Any, image: torch.Tensor, **others: Any) -> None:
             note("encoder", sample=image, latent_parameters=result[0].parameters)
 

@@ -20,8 +20,8 @@ class TinyAutoencoder(Decoding):
         latents = first(self.run("encoder", sample=image))
         return AutoencoderTinyOutput(latents=latents) if return_dict else (latents,)
 
-    @staticmethod
-    def record(module: Any, note: Note) -> None:
+    @classmethod
+    def record(cls, module: Any, note: Note) -> None:
         watch(
             module,
             "encode",

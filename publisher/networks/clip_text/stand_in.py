@@ -65,8 +65,8 @@ class TextEncoder(GraphModule):
             result = BaseModelOutputWithPooling(pooler_output=outputs.get("pooler_output"), **states)
         return result if return_dict else result.to_tuple()
 
-    @staticmethod
-    def record(module: Any, note: Note) -> None:
+    @classmethod
+    def record(cls, module: Any, note: Note) -> None:
         from publisher.networks.clip_text.calls import named_outputs
 
         def noting(result: Any, input_ids: torch.Tensor, **others: Any) -> None:

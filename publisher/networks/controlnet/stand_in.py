@@ -7,9 +7,16 @@ import torch
 from diffusers import ControlNetModel
 from diffusers.models.controlnets.controlnet import ControlNetOutput
 
-from publisher.networks.graph_module import GraphModule, Note, Runner, config_with_defaults, watch
+from publisher.networks.graph_module import (
+    GraphModule,
+    Note,
+    Runner,
+    config_with_defaults,
+    require_inputs,
+    watch,
+)
 from publisher.networks.unet.fields import UnetFields, residual_names
-from publisher.networks.unet.stand_in import require_inputs, step_tensors
+from publisher.networks.unet.stand_in import step_tensors
 from publisher.schedulers import Config
 
 
@@ -56,8 +63,8 @@ class ControlNet(GraphModule, ControlNetModel):  # type: ignore[misc]
         *down, middle = residuals
         return ControlNetOutput(down, middle) if return_dict else (down, middle)
 
-    @staticmethod
-    def record(module: Any, note: Note) -> None:
+    @classmethod
+    def record(cls, module: Any, note: Note) -> None:
         from publisher.networks.controlnet.calls import named_residuals
 
         def noting(result: Any, sample: torch.Tensor, timestep: Any, **named: Any) -> None:

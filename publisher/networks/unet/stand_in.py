@@ -16,7 +16,7 @@ from publisher.networks.graph_module import (
     Runner,
     config_with_defaults,
     first,
-    refuse_arguments,
+    require_inputs,
     watch,
 )
 from publisher.networks.unet.fields import UnetFields, residual_shapes
@@ -29,16 +29,6 @@ def step_tensors(sample: torch.Tensor, timestep: Any, named: Mapping[str, Any]) 
     conditions |= named.get("added_cond_kwargs") or {}
     given = {name: tensor for name, tensor in conditions.items() if tensor is not None}
     return {"sample": sample, "timestep": torch.as_tensor(timestep).reshape(-1).float(), **given}
-
-
-def require_inputs(
-    network: str, graph: Runner, tensors: Mapping[str, Any], others: Mapping[str, Any]
-) -> None:
-    """Raise unless the graph takes all the tensors, and the other arguments have no value."""
-    taken = {port.name for port in graph.inputs}
-    refuse_arguments(
-        network, {**others, **{name: each for name, each in tensors.items() if name not in taken}}
-    )
 
 
 def _graph_call(
@@ -98,8 +88,8 @@ class Unet(GraphModule):
         noise = first(self.run(role, **tensors))
         return UNet2DConditionOutput(sample=noise) if return_dict else (noise,)
 
-    @staticmethod
-    def record(module: Any, note: Note) -> None:
+    @classmethod
+    def record(cls, module: Any, note: Note) -> None:
         def noting(result: Any, sample: torch.Tensor, timestep: Any, **named: Any) -> None:
             role, tensors = _graph_call(module.config, sample, timestep, named)
             note(role, **tensors, out_sample=result[0])

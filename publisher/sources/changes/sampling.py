@@ -151,6 +151,21 @@ def _wrong_class(blueprint: Blueprint, problem: str) -> SourceError:
     )
 
 
+def _card_sampling(blueprint: Blueprint) -> Sampling:
+    """The settings of its family's card, unless its configs show another model than the card's."""
+    family, facts = blueprint.family(), blueprint.index | blueprint.scheduler
+    if family.sampling is None:
+        return Sampling()
+    for field, mark in family.sampling.marks.items():
+        if facts.get(field) != mark:
+            blueprint.notes.append(
+                f"It does not get the steps and guidance of {family.title}, whose {field} is {mark}: the "
+                f"source's is {facts.get(field, 'not set')}."
+            )
+            return Sampling()
+    return Sampling(steps=family.sampling.steps, guidance=family.sampling.guidance)
+
+
 def _decide_flow(recipe: Recipe, blueprint: Blueprint) -> Sampling:
     family, config = blueprint.family(), blueprint.scheduler
     for field in ("prediction_type", "zero_terminal_snr"):
@@ -163,7 +178,7 @@ def _decide_flow(recipe: Recipe, blueprint: Blueprint) -> Sampling:
         raise _wrong_class(blueprint, f"cannot sample {family.title}. Take that file from {family.repo}.")
     if config["_class_name"] != schedulers.FLOW_CLASS and not recipe.scheduler:
         raise _wrong_class(blueprint, "is not supported. Set `scheduler: euler` in the recipe.")
-    sampling = recipe.sampling
+    sampling = recipe.sampling.over(_card_sampling(blueprint))
     blueprint.scheduler = schedulers.changed(
         config, recipe.scheduler, spacing=sampling.spacing, sigmas=sampling.sigmas
     )
