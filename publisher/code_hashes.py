@@ -29,7 +29,12 @@ FEATURES = {
     "controlnets": ("sources/changes/controlnets",),
     "embeddings": ("sources/changes/embeddings", "sources/formats/embedding_file"),
     "int8": ("quantization", "graph/passes/int8_conversion", "weights/int8_grid"),
-    "loras": ("sources/changes/lora", "sources/formats/lora_file", "sources/formats/lora_updates"),
+    "loras": (
+        "sources/changes/lora",
+        "sources/changes/lora_targets",
+        "sources/formats/lora_file",
+        "sources/formats/lora_updates",
+    ),
     "onnx": (
         *("builder/exports", "artifact/onnx_outline", "builder/repacking", "checks", "runtime"),
         *("sources/formats/onnx_export", "sources/formats/onnx_pipeline"),

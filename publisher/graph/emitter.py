@@ -241,8 +241,9 @@ class Emitter:
         """Computes sizes at run time only where more than one of them cannot be copied from the input."""
         if weight := weight_of(value):
             return self.weight(weight.reshape(*sizes), dtype_of(value))  # type: ignore[arg-type]
-        if (producer := value.producer()) and producer.op_type == "Reshape":
-            value = producer.inputs[0] or value
+        producer = value.producer()
+        earlier = producer.inputs[0] if producer and producer.op_type == "Reshape" else None
+        value = value if earlier is None or earlier.shape is None else earlier
         current = sizes_of(value)
         if tuple(sizes) == current:
             return value

@@ -5,7 +5,7 @@ limit here is far above what a real model has. Fields that are not listed are le
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -33,6 +33,9 @@ WrongField = tuple[str, str]
 
 class ConfigFields(BaseModel, strict=True, defer_build=True):
     """A network's fields have the defaults of its library, which stand for those that a config lacks."""
+
+    # Those that such a network can be built in.
+    precisions: ClassVar[tuple[str, ...]] = ("fp32", "fp16", "int8")
 
     def faults(self) -> Iterator[WrongField]:
         """What is wrong between fields that are each valid."""

@@ -1,4 +1,4 @@
-"""What the configs of all denoising transformers have in common."""
+"""What the configs of the denoising transformers, T5 and Qwen3 have in common."""
 
 from collections.abc import Iterator
 from typing import Annotated, ClassVar
@@ -14,8 +14,14 @@ HeadSize = Annotated[int, Field(ge=2, le=1024)]
 RotaryAxes = Levels[Annotated[HeadSize, Field(multiple_of=2)]]
 
 
-class TransformerFields(ConfigFields):
-    """Each also has `latent_channels`, and `context_width`: the width of the text states that it takes."""
+class LargeTransformerFields(ConfigFields):
+    """Of a network that was trained in bf16. Its few huge activations would ruin a calibrated int8."""
+
+    precisions: ClassVar[tuple[str, ...]] = ("fp32", "fp16", "bf16")
+
+
+class TransformerFields(LargeTransformerFields):
+    """Of a denoiser. Each also has `latent_channels`, and `context_width`, the width of its text states."""
 
     # The latents along each side of one token.
     latents_per_token: ClassVar[int] = 2

@@ -38,18 +38,12 @@ def _inputs(spec: GraphSpec, sizes: RunTimeSizes) -> list[Input]:
     return [Input("input_ids", shape, INT64), Input("attention_mask", shape, INT64)]
 
 
-def named_outputs(result: Any, fields: Qwen3Fields) -> dict[str, torch.Tensor]:
-    """The hidden states that the pipeline reads. optimum-intel finds one of several by its position."""
-    states = result.hidden_states[: max(fields.read_depths) + 1]
-    named = {f"hidden_states.{depth}": state for depth, state in enumerate(states)}
-    return {"last_hidden_state": states[-1]} | (named if len(fields.read_layers) > 1 else {})
-
-
 def _encode(module: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> dict[str, torch.Tensor]:
     result = module(
         input_ids=input_ids, attention_mask=attention_mask, output_hidden_states=True, use_cache=False
     )
-    return named_outputs(result, Qwen3Fields.model_construct(**module.config.to_dict()))
+    names = Qwen3Fields.model_construct(**module.config.to_dict()).output_names
+    return {name: result.hidden_states[depth] for depth, name in names.items()}
 
 
 def _with_causal_mask(module: Any, arguments: Any, named: dict[str, Any]) -> Any:

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from publisher.networks.config_fields import ConfigFields, Fraction, Levels, Positive, Width, WrongField
-from publisher.networks.transformer_fields import Heads, HeadSize, Layers
+from publisher.networks.transformer_fields import Heads, HeadSize, LargeTransformerFields, Layers
 
 
 class RopeFields(ConfigFields):
@@ -14,7 +14,7 @@ class RopeFields(ConfigFields):
     rope_theta: Annotated[Positive, Field(ge=1)] = 10_000
 
 
-class Qwen3Fields(ConfigFields):
+class Qwen3Fields(LargeTransformerFields):
     pooled_width: ClassVar[None] = None
 
     vocab_size: Annotated[int, Field(ge=3, le=2**20)] = 151936
@@ -44,6 +44,14 @@ class Qwen3Fields(ConfigFields):
     def read_depths(self) -> list[int]:
         """For each state that is read, the number of layers before it."""
         return [layer % (self.num_hidden_layers + 1) for layer in self.read_layers]
+
+    @property
+    def output_names(self) -> dict[int, str]:
+        """The name of each state that the graph gives, by depth. optimum-intel finds one by position."""
+        deepest = max(self.read_depths)
+        if len(self.read_layers) == 1:
+            return {deepest: "last_hidden_state"}
+        return {depth: f"hidden_states.{depth}" for depth in range(deepest + 1)}
 
     @property
     def state_width(self) -> int:

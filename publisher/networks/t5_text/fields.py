@@ -5,11 +5,11 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from publisher.networks.config_fields import ConfigFields, Fraction, Positive, Width, WrongField
-from publisher.networks.transformer_fields import Heads, HeadSize, Layers
+from publisher.networks.config_fields import Fraction, Positive, Width, WrongField
+from publisher.networks.transformer_fields import Heads, HeadSize, LargeTransformerFields, Layers
 
 
-class T5Fields(ConfigFields):
+class T5Fields(LargeTransformerFields):
     # The most tokens that diffusers' pipelines give it.
     prompt_length: ClassVar[int] = 512
     pooled_width: ClassVar[None] = None
