@@ -16,6 +16,7 @@ from publisher.cache import key_of
 from publisher.errors import RecipeError, require_extra
 from publisher.families.family import Family
 from publisher.families.known import FAMILIES
+from publisher.families.slots import TRANSFORMER
 from publisher.recipe import as_written, names, shipped, vocabulary
 from publisher.recipe.loader import recipes_in
 from publisher.recipe.spec import Location, Source
@@ -36,6 +37,13 @@ variants:  # each key is a tag that people pull
   fp32-cpu: {precision: fp32, target: cpu}
   fp16-cuda: {precision: fp16, target: cuda}
   fp16-directml: {precision: fp16, target: directml}
+"""
+# A transformer is too large for fp32 weights.
+_TRANSFORMER_VARIANTS = """\
+variants:  # each key is a tag that people pull
+  int4-cpu: {precision: fp32, weights: int4, target: cpu}
+  fp16-cuda: {precision: fp16, target: cuda}
+  int4-directml: {precision: fp16, weights: int4, target: directml}
 """
 _CHANGES = """\
 # vae: {repo: stabilityai/sd-vae-ft-mse}
@@ -158,7 +166,12 @@ def _text_of(found: "Survey", name: str, folder: Path) -> str:
         if value
     }
     text = f"# {family.title if family else 'A VAE'}\n" + _yaml(name=name)
-    if found.license in vocabulary.LICENSES:
+    if family and family.license_name:
+        # Such a licence binds every model that is made from the family's, whatever its own page says.
+        text += _yaml(
+            license=family.license, license_name=family.license_name, license_link=family.license_link
+        )
+    elif found.license in vocabulary.LICENSES:
         text += _yaml(license=found.license)
     elif family and not found.license:
         text += f"license: {family.license}  # the base model's: check that it is this model's too\n"
@@ -167,6 +180,9 @@ def _text_of(found: "Survey", name: str, folder: Path) -> str:
     if family and not found.has_text_encoder:
         return text + _text_of_lone_unet(found, family, source) + _text_of_settings(found) + _VARIANTS
     text += _yaml(source=source)
+    if family and family.architecture.pipelines.matches_flow:
+        text += _text_of_lent_networks(found, family) if found.borrows else ""
+        return text + _text_of_settings(found) + _TRANSFORMER_VARIANTS
     if found.has_ema:
         text += "  # ema: true  # the file also has EMA weights\n"
     if family and not found.has_vae:
@@ -188,6 +204,14 @@ def _text_of_lone_unet(found: "Survey", family: Family, source: dict[str, Any]) 
         source=base | source, unet=unet
     )
     return text + (_yaml(vae=dict(unet)) if found.has_vae else "")
+
+
+def _text_of_lent_networks(found: "Survey", family: Family) -> str:
+    lender = "`config`" if found.source.config else family.repo
+    names = (name for name in family.architecture.networks if name != TRANSFORMER.name)
+    return f"# What the file lacks comes from {lender}, unless you name your own:\n" + "".join(
+        f"# {name}: {{path: FILE}}\n" for name in names
+    )
 
 
 def _text_of_settings(found: "Survey") -> str:

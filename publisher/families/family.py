@@ -41,6 +41,8 @@ class Pipelines:
     batches_guidance: bool = True
     # The text encoders that a recipe may leave out. The pipeline then takes zeros for their states.
     optional_encoders: tuple[str, ...] = ()
+    # Whether optimum-onnx has a pipeline for it.
+    is_in_optimum_onnx: bool = True
 
     @property
     def tasks(self) -> dict[str, Task]:
@@ -64,6 +66,9 @@ class LatentSpace:
     post_quant_conv: tuple[float, ...] = ()
     # The name of its official tiny autoencoder, and the SHA-256 of that one's weights.
     tiny: tuple[str, str] = ("", "")
+    # Where it has no such layer: the SHA-256 of its official VAE's files, and the words in their usual names.
+    files: tuple[str, ...] = ()
+    words: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -87,6 +92,10 @@ class Architecture:
     file_sizes: tuple[float, ...] = ()
     # The tokens that its pipelines give T5 or Qwen3. `prompt_length` is CLIP's, and 0 without one.
     long_prompt_length: int = 0
+    # Found in the usual names of its single files. It serves only to estimate one that is not downloaded.
+    name_pattern: str | None = None
+    # The millions of parameters that its pipelines never read, and that are not built.
+    unread: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -100,6 +109,21 @@ class CardSampling:
     steps: int
     guidance: float
     marks: Mapping[str, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Relative:
+    """An official model that has a family's tensors and is sampled otherwise. Only its name tells it.
+
+    `name_pattern` is found in that name, in lower case. `index` and `scheduler` are the fields in which its
+    own small files differ from the family's.
+    """
+
+    title: str
+    name_pattern: str
+    index: Mapping[str, object] = field(default_factory=dict)
+    scheduler: Mapping[str, object] = field(default_factory=dict)
+    sampling: CardSampling | None = None
 
 
 @dataclass(frozen=True)
@@ -125,6 +149,7 @@ class Family:
     is_gated: bool = False
     is_non_commercial: bool = False
     sampling: CardSampling | None = None
+    relatives: tuple[Relative, ...] = ()
     # The tokens that its card gives T5 or Qwen3, where they are fewer than its architecture's.
     card_prompt_length: int | None = None
 

@@ -4,7 +4,18 @@ from publisher.families.family import Architecture, CardSampling, Family, Latent
 from publisher.families.slots import CLIP, PLAIN_VAES, T5, TEXT_ENCODER_2
 
 _SCHNELL = "black-forest-labs/FLUX.1-schnell"
-LATENTS = LatentSpace(title="FLUX.1 and Z-Image", repo=_SCHNELL, pixels_per_latent=8, scaling_factor=0.3611)
+LATENTS = LatentSpace(
+    title="FLUX.1 and Z-Image",
+    repo=_SCHNELL,
+    pixels_per_latent=8,
+    scaling_factor=0.3611,
+    tiny=("taef1", ""),
+    files=(
+        "afc8e28272cd15db3919bacdb6918ce9c1ed22e96cb12c4d5ed0fba823529e38",
+        "f5b59a26851551b67ae1fe58d32e76486e1e812def4696a4bea97f16604d40a3",
+    ),
+    words=("ae", "flux", "flux1"),
+)
 _FLUX1 = Architecture(
     name="flux1",
     title="FLUX.1",
@@ -33,6 +44,7 @@ _FLUX1 = Architecture(
     long_prompt_length=512,
     marks={"_class_name": "FluxTransformer2DModel"},
     clip_skip=1,
+    name_pattern="flux(?!.?2)",
 )
 FAMILIES = (
     Family(

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from publisher.families.family import Architecture, CardSampling, Family, LatentSpace, Pipelines
+from publisher.families.family import Architecture, CardSampling, Family, LatentSpace, Pipelines, Relative
 from publisher.families.slots import QWEN3, TEXT_ENCODER
 
 _REPO, _REPO_9B = (f"black-forest-labs/FLUX.2-klein-{size}" for size in ("4B", "9B"))
@@ -24,6 +24,7 @@ _KLEIN = Architecture(
         prompt_encoder=TEXT_ENCODER,
         hub_tag="flux2",
         matches_flow=True,
+        is_in_optimum_onnx=False,
         batches_guidance=False,
         text_layers=(9, 18, 27),
     ),
@@ -34,6 +35,8 @@ _KLEIN = Architecture(
     long_prompt_length=512,
     marks={"_class_name": "Flux2Transformer2DModel"},
     clip_skip=1,
+    name_pattern="klein|flux.?2",
+    unread={"text_encoder": 908.4},
 )
 _KLEIN_9B = replace(
     _KLEIN,
@@ -41,9 +44,12 @@ _KLEIN_9B = replace(
     title="FLUX.2 klein 9B",
     networks={"text_encoder": 8190.7, "transformer": 9078.6, "vae": 84.0},
     context_width=12288,
+    name_pattern="klein.*9b",
+    unread={"text_encoder": 2358.8},
     marks={**_KLEIN.marks, "joint_attention_dim": 12288},
 )
 _DISTILLED = CardSampling(4, 1, {"is_distilled": True})
+_BASE = Relative("the undistilled FLUX.2 klein base", r"klein[-_ ]base", index={"is_distilled": False})
 FAMILIES = (
     Family(
         name="flux2-klein-4b",
@@ -53,6 +59,7 @@ FAMILIES = (
         revision="e7b7dc27f91deacad38e78976d1f2b499d76a294",
         license="apache-2.0",
         sampling=_DISTILLED,
+        relatives=(_BASE,),
         marks={},
         files=("ec3d4e733a771f61c052fb4856c48b336c55eaf2c65487c2a1faeb9bbda7a343",),
     ),
@@ -68,6 +75,7 @@ FAMILIES = (
         is_gated=True,
         is_non_commercial=True,
         sampling=_DISTILLED,
+        relatives=(_BASE,),
         marks={},
         files=(),
     ),

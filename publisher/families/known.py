@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from publisher.families import flux1, flux2, sd1, sd2, sd3, sdxl, z_image
 from publisher.families.family import Family, Pipelines
 
-FAMILIES = {
+FAMILIES: dict[str, Family] = {
     family.name: family for each in (sd1, sd2, sdxl, sd3, flux1, flux2, z_image) for family in each.FAMILIES
 }
 ARCHITECTURES = {family.architecture.name: family.architecture for family in FAMILIES.values()}
-PIPELINES = list({each.pipelines.hub_tag: each.pipelines for each in ARCHITECTURES.values()}.values())
+PIPELINES: list[Pipelines] = list(
+    {each.pipelines.hub_tag: each.pipelines for each in ARCHITECTURES.values()}.values()
+)
 FAMILY_BY_SHA256 = {sha256: family.name for family in FAMILIES.values() for sha256 in family.files}
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from publisher.families.family import Architecture, CardSampling, Family, LatentSpace, Pipelines
+from publisher.families.family import Architecture, CardSampling, Family, LatentSpace, Pipelines, Relative
 from publisher.families.slots import PLAIN_VAES, PROJECTING_CLIP, T5, TEXT_ENCODER_2
 
 _MEDIUM_REPO, _LARGE_REPO = (f"stabilityai/stable-diffusion-3.5-{size}" for size in ("medium", "large"))
@@ -31,7 +31,13 @@ _MEDIUM = Architecture(
         optional_encoders=("text_encoder_3",),
     ),
     latent_space=LatentSpace(
-        title="Stable Diffusion 3", repo=_MEDIUM_REPO, pixels_per_latent=8, scaling_factor=1.5305
+        title="Stable Diffusion 3",
+        repo=_MEDIUM_REPO,
+        pixels_per_latent=8,
+        scaling_factor=1.5305,
+        tiny=("taesd3", ""),
+        files=("8f53304a79335b55e13ec50f63e5157fee4deb2f30d5fae0654e2b2653c109dc",),
+        words=("sd3", "sd35"),
     ),
     networks={**_ENCODERS, "transformer": 2469.7, "vae": 83.8},
     context_width=4096,
@@ -39,6 +45,7 @@ _MEDIUM = Architecture(
     long_prompt_length=256,
     marks={"_class_name": "SD3Transformer2DModel", "qk_norm": True, "dual_attention_layers": True},
     clip_skip=2,
+    name_pattern="(sd|diffusion).?3.?5(?!.*large)",
 )
 _LARGE = replace(
     _MEDIUM,
@@ -46,6 +53,7 @@ _LARGE = replace(
     title="Stable Diffusion 3.5 large",
     networks={**_ENCODERS, "transformer": 8146.3, "vae": 83.8},
     marks={**_MEDIUM.marks, "dual_attention_layers": False},
+    name_pattern="(sd|diffusion).?3.?5.*large",
 )
 _EARLIER_REPO = "stabilityai/stable-diffusion-3-medium-diffusers"
 _EARLIER = Family(
@@ -57,6 +65,7 @@ _EARLIER = Family(
         title="Stable Diffusion 3 medium",
         networks={**_ENCODERS, "transformer": 2085.0, "vae": 83.8},
         marks={"_class_name": "SD3Transformer2DModel", "qk_norm": False},
+        name_pattern="(sd|diffusion).?3.?medium",
     ),
     repo=_EARLIER_REPO,
     revision="ea42f8cef0f178587cf766dc8129abd379c90671",
@@ -68,6 +77,7 @@ _EARLIER = Family(
     marks={},
     files=(),
 )
+_TURBO = Relative("Stable Diffusion 3.5 large turbo", r"3.?5.large.turbo", sampling=CardSampling(4, 0))
 _CURRENT = tuple(
     Family(
         name=architecture.name,
@@ -82,6 +92,7 @@ _CURRENT = tuple(
         marks={},
         files=(file,),
         sampling=sampling,
+        relatives=(_TURBO,) if architecture is _LARGE else (),
     )
     for architecture, repo, revision, file, sampling in (
         (

@@ -52,8 +52,9 @@ TRANSFORMER = Slot(
     ),
     {"denoiser": "transformer"},
 )
+TINY_VAE = "AutoencoderTiny"
 # The autoencoders that all but FLUX.2 can use.
-PLAIN_VAES = ("AutoencoderKL", "AutoencoderTiny")
+PLAIN_VAES = ("AutoencoderKL", TINY_VAE)
 VAE = Slot(
     "vae",
     (*PLAIN_VAES, "AutoencoderKLFlux2"),
@@ -70,3 +71,5 @@ SLOTS = {
     slot.name: slot
     for slot in (TEXT_ENCODER, TEXT_ENCODER_2, TEXT_ENCODER_3, UNET, TRANSFORMER, VAE, SAFETY_CHECKER)
 }
+# Those for which a recipe can name another network.
+SWAPPABLE = tuple(name for name in SLOTS if name != SAFETY_CHECKER.name)

@@ -22,6 +22,8 @@ def transposed(tensor: StoredTensor) -> StoredTensor:
 
 
 def rows(tensor: StoredTensor, start: int, stop: int) -> StoredTensor:
+    if tensor.rows:
+        return tensor.rows(start, stop)
     shape, mapped = (stop - start, *tensor.shape[1:]), tensor.map
     read = partial(_viewed, tensor, np.ndarray.__getitem__, slice(start, stop))
     return StoredTensor(shape, read, (lambda: mapped()[start:stop]) if mapped else None)

@@ -57,7 +57,7 @@ class WrittenSource(WrittenLocation):
     family: fields.FamilyName | None = None
     """The architecture of a single file, where its tensors cannot tell."""
     config: fields.ExistingFolder | None = None
-    """A diffusers folder with the configs and tokenizer for a single file."""
+    """A diffusers folder with the configs and tokenizers for a single file, and any network that it lacks."""
     ema: bool = False
     """Use a single file's EMA weights."""
     prediction_type: fields.PredictionChoice | None = None
@@ -135,6 +135,14 @@ class WrittenRecipe(WrittenMapping):
     """A diffusers folder or repository, a single checkpoint file, or an ONNX pipeline."""
     unet: WrittenLocation | None = None
     """A UNet to use in place of the source's."""
+    transformer: WrittenLocation | None = None
+    """A transformer to use in place of the source's."""
+    text_encoder: WrittenLocation | None = None
+    """A first text encoder to use in place of the source's: CLIP, or Qwen3."""
+    text_encoder_2: WrittenLocation | None = None
+    """A second text encoder to use in place of the source's: FLUX.1's T5, or the larger CLIP."""
+    text_encoder_3: WrittenLocation | None = None
+    """A T5 to use in place of Stable Diffusion 3's."""
     vae: WrittenLocation | None = None
     """A VAE to use in place of the source's."""
     controlnets: dict[fields.ControlName, WrittenLocation] = Field({}, max_length=32)
@@ -195,6 +203,8 @@ class WrittenRecipe(WrittenMapping):
             yield ("safety_checker",), "is false, yet `components` lists it."
         if self.components and bool(self.controlnets) != (CONTROLNETS.name in self.components):
             yield ("components",), "must list `controlnets` if the recipe has any, and not otherwise."
+        if self.unet and self.transformer:
+            yield ("transformer",), "cannot stand beside `unet`: a model has one or the other."
         if self.scheduler:
             yield from _unfit_sampling(self.scheduler, spec.Sampling(**dict(self.sampling or ())))
 

@@ -7,7 +7,7 @@ from publisher import schedulers
 from publisher.families.known import FAMILIES, FAMILY_BY_SHA256
 from publisher.networks.tensor_views import under
 from publisher.recipe.spec import Sampling, Source
-from publisher.sources.changes import sampling
+from publisher.sources.changes import relatives, sampling
 from publisher.sources.formats import detection, diffusers_folder, onnx_pipeline, presets
 from publisher.sources.formats.blueprint import Blueprint
 from publisher.sources.formats.blueprint_reading import read_blueprint
@@ -24,6 +24,7 @@ class Survey:
     """`source` is pinned. `family` is None for a lone VAE; `license` is the one that the Hub shows.
 
     `settings` are the recipe's fields that the source implies, and `reason` says why it implies them.
+    `borrows` says that it is a transformer's file, which takes the networks that it lacks from elsewhere.
     """
 
     source: Source
@@ -32,6 +33,7 @@ class Survey:
     has_vae: bool = True
     has_text_encoder: bool = True
     has_ema: bool = False
+    borrows: bool = False
     settings: dict[str, Any] = field(default_factory=dict)
     reason: str | None = None
 
@@ -52,7 +54,9 @@ def survey(source: Source) -> Survey:
         if source.repo and place.is_file():
             source = source.model_copy(update={"sha256": place.sha256()})
             if official := FAMILY_BY_SHA256.get(place.sha256()):
-                return Survey(source.model_copy(update={"family": official}), official, stated_license)
+                found = Survey(source.model_copy(update={"family": official}), official, stated_license)
+                is_transformer = FAMILIES[official].architecture.pipelines.matches_flow
+                return _of_transformer(found, place, None) if is_transformer else found
         place = unpacked(place)
         config_folder = local_place(source.config) if source.config else None
         if place.is_file():
@@ -101,6 +105,23 @@ def _with_settings(found: Survey, place: Place, said: Description, blueprint: Bl
     )
 
 
+def _of_transformer(found: Survey, place: Place, blueprint: Blueprint | None) -> Survey:
+    """With the settings on its card. `blueprint` is None where the family's own configs will be used."""
+    family = FAMILIES[found.family or ""]
+    relative, card = relatives.relative_named(place, family), family.sampling
+    facts = blueprint.index | blueprint.scheduler if blueprint else None
+    if relative and (relative.sampling or not blueprint):
+        card = relative.sampling
+    elif card and facts and any(facts.get(name) != value for name, value in card.marks.items()):
+        card = None
+    return replace(
+        found,
+        borrows=place.is_file(),
+        settings={"sampling": {"steps": card.steps, "guidance": card.guidance}} if card else {},
+        reason=f"By its name it is {relative.title}." if relative else None,
+    )
+
+
 def _survey_folder(
     folder: Place, source: Source, config_folder: Place | None, stated_license: str | None
 ) -> Survey:
@@ -111,6 +132,9 @@ def _survey_folder(
         blueprint = onnx_pipeline.read_blueprint(folder, source.family, config_folder)
     else:
         blueprint = read_blueprint(folder, safety_checker=False)
+    if blueprint.pipelines.matches_flow:
+        blueprint.named_family = source.family
+        return _of_transformer(Survey(source, blueprint.family().name, stated_license), folder, blueprint)
     said = sampling.with_guidance_projection(
         describe_name(folder), blueprint.settings(blueprint.denoiser).time_cond_proj_dim
     )
@@ -122,6 +146,11 @@ def _survey_folder(
 def _survey_file(
     file: SingleFile, source: Source, config_folder: Place | None, stated_license: str | None
 ) -> Survey:
+    if file.transformer:
+        blueprint = detection.blueprint_for(file, source, config_folder)[0] if config_folder else None
+        family = blueprint.family().name if blueprint else detection.detect_family(file, source)
+        source = source if blueprint else source.model_copy(update={"family": family})
+        return _of_transformer(Survey(source, family, stated_license), file.place, blueprint)
     if not file.unet:
         if not source.family:
             detection.lone_vae_config(file, source, config_folder)

@@ -191,10 +191,9 @@ def test_prediction_type_comes_from_recipe_metadata_or_sidecar(original, open_as
     [
         (lambda _: {"lora_unet_x.lora_up.weight": torch.ones(1)}, "is a LoRA"),
         (lambda _: {"control_model.input_hint_block.0.bias": torch.ones(1)}, "is a ControlNet"),
-        (lambda _: {f"{UNET}double_blocks.0.bias": torch.ones(1)}, "Flux"),
+        (lambda _: {f"{UNET}double_blocks.0.bias": torch.ones(1)}, "no transformer of"),
         (lambda _: {"bert.pooler.bias": torch.ones(1)}, "such as bert.pooler.bias"),
         (without(UNET), "has no Stable Diffusion 1, 2 or XL UNet"),
-        (adding("scaled_fp8"), "is quantized"),
         (adding(f"{UNET}input_blocks.0.0.weight", shape=(32, 5, 3, 3)), "takes 5 channels"),
         (adding(f"{UNET}label_emb.0.0.weight", shape=(8, 8)), "unCLIP"),
     ],

@@ -6,10 +6,17 @@ from typing import Any
 from publisher.artifact.manifest import Lineage
 from publisher.checkpoint import SAMPLING_FILE, SCHEDULER_FILE, Checkpoint, Network
 from publisher.errors import SourceError
-from publisher.families.components import control_component
-from publisher.families.slots import CONTROLNETS, SAFETY_CHECKER, SLOTS, TEXT_ENCODER
+from publisher.families.components import TOKENIZER_OF, control_component
+from publisher.families.slots import CONTROLNETS, SLOTS, TEXT_ENCODER
 from publisher.recipe.spec import Recipe
-from publisher.sources.changes import embeddings, sampling, text_layers, unet_swap, vae_swap
+from publisher.sources.changes import (
+    denoiser_swap,
+    embeddings,
+    sampling,
+    text_encoder_swap,
+    text_layers,
+    vae_swap,
+)
 from publisher.sources.changes.controlnets import read_controlnet
 from publisher.sources.changes.draft import Draft
 from publisher.sources.changes.lora import with_loras
@@ -21,6 +28,7 @@ from publisher.sources.formats.pipeline_index import index_entry
 from publisher.sources.formats.scheduler_config import with_pipeline_repairs
 from publisher.sources.locations import model_files
 from publisher.sources.locations.pinning import locate
+from publisher.sources.locations.places import Place
 
 # A distilling LoRA at less than this scale is there for its look, and the model still takes its usual steps.
 _LEAST_DISTILLING_SCALE = 0.5
@@ -30,10 +38,7 @@ _FOR_UNETS = ("controlnets", "embeddings", "clip_skip", "ema", "prediction_type"
 def refuse_unfit_fields(recipe: Recipe, blueprint: Blueprint) -> None:
     """Refuse the recipe's fields that mean nothing for this kind of model."""
     fields, title = dict(recipe) | dict(recipe.source), blueprint.family().architecture.title
-    unfit = [
-        name for name in SLOTS if name not in blueprint.pipelines.classes and name != SAFETY_CHECKER.name
-    ]
-    if given := [name for name in unfit if fields[name]]:
+    if given := [name for name in recipe.swaps if name not in blueprint.pipelines.classes]:
         networks = ", ".join(name for name in SLOTS if name in blueprint.configs)
         raise SourceError(f"{title} has no `{given[0]}`. Its networks are: {networks}.")
     for name in _FOR_UNETS if blueprint.pipelines.matches_flow else ():
@@ -60,10 +65,17 @@ def _require_whole_tokens(recipe: Recipe, blueprint: Blueprint) -> None:
 
 def _swap_networks(recipe: Recipe, lineage: Lineage, draft: Draft) -> None:
     blueprint, networks, wanted = draft.blueprint, draft.networks, model_files.networks_wanted(recipe)
-    if recipe.unet and lineage.unet:
-        place = locate(recipe.unet, lineage.unet, ["unet"])
-        unet, draft.said = unet_swap.swapped_unet(place, blueprint, draft.said)
-        networks |= {"unet": unet} if "unet" in wanted else {}
+
+    def place_of(name: str) -> Place:
+        return locate(recipe.swaps[name], lineage.swaps[name], [name])
+
+    if blueprint.denoiser in recipe.swaps:
+        denoiser = denoiser_swap.swapped_denoiser(place_of(blueprint.denoiser), draft, recipe.source)
+        networks |= {blueprint.denoiser: denoiser} if blueprint.denoiser in wanted else {}
+    for name in TOKENIZER_OF:
+        if name in recipe.swaps and name in wanted:
+            networks[name] = text_encoder_swap.swapped_text_encoder(place_of(name), name, blueprint)
+            blueprint.index[name] = index_entry(networks[name].class_name)
     if latents := draft.said.latents:
         if not blueprint.pipelines.normalizes_latents:
             raise SourceError(
@@ -72,8 +84,8 @@ def _swap_networks(recipe: Recipe, lineage: Lineage, draft: Draft) -> None:
         blueprint.configs["vae"] = blueprint.configs.get("vae", {}) | latents.value
         if "vae" in networks:
             networks["vae"] = replace(networks["vae"], config=blueprint.configs["vae"])
-    if recipe.vae and lineage.vae and "vae" in wanted:
-        networks["vae"] = vae = vae_swap.swapped_vae(locate(recipe.vae, lineage.vae, ["vae"]), blueprint)
+    if recipe.vae and "vae" in wanted:
+        networks["vae"] = vae = vae_swap.swapped_vae(place_of("vae"), blueprint)
         blueprint.index["vae"], blueprint.configs["vae"] = index_entry(vae.class_name), vae.config
 
 
@@ -167,6 +179,7 @@ def with_changes(recipe: Recipe, lineage: Lineage, draft: Draft) -> Checkpoint:
 def checkpoint_fields(recipe: Recipe, draft: Draft) -> dict[str, Any]:
     """The fields of the checkpoint, once its scheduler and sampling settings are decided."""
     blueprint, as_read = draft.blueprint, dict(draft.blueprint.scheduler)
+    recipe = recipe.model_copy(update={"sampling": recipe.sampling.over(draft.sampling)})
     settings = sampling.decide(recipe, blueprint, draft.said)
     if blueprint.scheduler != as_read:
         blueprint.originals.pop(SCHEDULER_FILE, None)
@@ -185,5 +198,5 @@ def checkpoint_fields(recipe: Recipe, draft: Draft) -> dict[str, Any]:
         "sampling": settings,
         "originals": blueprint.originals,
         "tokens": embeddings.tokens_in(blueprint),
-        "notes": tuple(blueprint.notes),
+        "notes": tuple(dict.fromkeys(blueprint.notes)),
     }

@@ -1,11 +1,12 @@
 """A pipeline that has been read, and is not yet a checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from publisher.checkpoint import Network
 from publisher.errors import SourceError
 from publisher.families.family import Family
 from publisher.families.known import FAMILIES
+from publisher.recipe.spec import Sampling
 from publisher.sources.formats.blueprint import Blueprint
 from publisher.sources.formats.description import Description
 from publisher.sources.locations.places import Place
@@ -13,18 +14,19 @@ from publisher.sources.locations.places import Place
 
 @dataclass
 class Draft:
-    """A source on its way to a checkpoint. `family` is the one that it is named as, if any."""
+    """A source on its way to a checkpoint."""
 
     place: Place
     blueprint: Blueprint
     networks: dict[str, Network]
     said: Description
-    family: str | None
+    # The settings that the name of a transformer implies.
+    sampling: Sampling = field(default_factory=Sampling)
 
     def checked_family(self) -> Family:
         """The named family, if the configs fit it. Their channels overrule it."""
         found = self.blueprint.family()
-        named = FAMILIES[self.family] if self.family else found
+        named = FAMILIES[self.blueprint.named_family or found.name]
         is_freer = found.is_non_commercial and not named.is_non_commercial
         if named.architecture != found.architecture or is_freer:
             raise SourceError(f"{self.place} describes {found.title}, not {named.name}. Correct `family`.")

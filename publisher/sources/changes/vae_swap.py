@@ -9,6 +9,7 @@ from publisher.checkpoint import Network
 from publisher.errors import SourceError
 from publisher.families.family import LatentSpace
 from publisher.families.known import ARCHITECTURES, recognise
+from publisher.families.slots import TINY_VAE
 from publisher.networks.kinds import settings_of
 from publisher.schedulers import Config
 from publisher.sources.formats import diffusers_folder
@@ -20,24 +21,36 @@ from publisher.sources.locations.places import Place
 LATENT_STATISTICS = ("scaling_factor", "latents_mean", "latents_std")
 # The two official VAEs' post_quant_conv are 0.36 apart, and fine-tuning moves one by far less than this.
 _NEAR = 0.12
+_SPACES = [architecture.latent_space for architecture in ARCHITECTURES.values()]
 
 
 def _latent_space_of(file: SingleFile) -> LatentSpace | None:
-    """That of a file's VAE, where its UNet or its weights tell."""
+    """That of a file's VAE, where its denoiser, its hash or its weights tell."""
+    if file.transformer_config:
+        return recognise(file.transformer_config).architecture.latent_space
     if file.unet:
         return recognise(
             {"addition_embed_type": file.is_xl and "text_time", "text_encoder": True}
         ).architecture.latent_space
     layer = file.vae.get("post_quant_conv.weight")
-    weights = layer.read().astype(np.float64).ravel() if layer and layer.shape == (4, 4, 1, 1) else np.inf
-    spaces = (
-        architecture.latent_space
-        for architecture in ARCHITECTURES.values()
-        if architecture.latent_space.post_quant_conv
-    )
+    if not layer or layer.shape != (4, 4, 1, 1):
+        return next((each for each in _SPACES if file.place.sha256() in each.files), None)
+    weights = layer.read().astype(np.float64).ravel()
+    known = (each for each in _SPACES if each.post_quant_conv)
     return next(
-        (each for each in spaces if np.linalg.norm(weights - np.array(each.post_quant_conv)) < _NEAR), None
+        (each for each in known if np.linalg.norm(weights - np.array(each.post_quant_conv)) < _NEAR), None
     )
+
+
+def _words_in(place: Place) -> set[str]:
+    return {word for name in model_files.own_names(place) for word in re.split(r"[^a-z0-9]", name.lower())}
+
+
+def _space_by_name(place: Place, wanted: LatentSpace) -> LatentSpace | None:
+    """The VAEs of FLUX.1 and Stable Diffusion 3 differ in no tensor's name or shape."""
+    words = _words_in(place)
+    named = [each for each in _SPACES if wanted.words and words.intersection(each.words)]
+    return wanted if wanted in named else next(iter(named), None)
 
 
 def _require_space(place: Place, found: LatentSpace | None, wanted: LatentSpace) -> None:
@@ -48,34 +61,31 @@ def _require_space(place: Place, found: LatentSpace | None, wanted: LatentSpace)
         )
 
 
-def _is_tiny(class_name: str) -> bool:
-    """Such an autoencoder takes scaled latents, and has no scale that could show which models it is for."""
-    return bool(settings_of(class_name, {}).scaling_factor == 1)
-
-
 def require_usable_vae(blueprint: Blueprint) -> None:
     """Refuse a tiny autoencoder where the denoiser's latents are not scaled as it expects."""
-    if _is_tiny(blueprint.class_of("vae")) and blueprint.task == "editing":
+    if blueprint.class_of("vae") == TINY_VAE and blueprint.task == "editing":
         raise SourceError(
             "An editing model takes its picture as unscaled latents, which a tiny autoencoder does not give. "
             "Name a full VAE in `vae`."
         )
-    if _is_tiny(blueprint.class_of("vae")) and blueprint.configs.get("vae", {}).get("latents_mean"):
+    if blueprint.class_of("vae") == TINY_VAE and blueprint.configs.get("vae", {}).get("latents_mean"):
         raise SourceError(
             "The UNet normalizes its latents, as no tiny autoencoder does. Name a full VAE in `vae`."
         )
 
 
 def _require_fitting_tiny(place: Place, original: Config, space: LatentSpace) -> None:
+    """It takes scaled latents, and has no scale that could show which models it is for."""
     if original.get("latents_mean"):
         raise SourceError(
             f"{place} is a tiny autoencoder, and the source normalizes its latents as none does."
         )
-    files = [place] if place.is_file() else model_files.weight_files(diffusers_folder.vae_folder(place))
-    words = {word for name in model_files.own_names(place) for word in re.split(r"[^a-z0-9]", name.lower())}
-    spaces, hashes = [each.latent_space for each in ARCHITECTURES.values()], {file.sha256() for file in files}
-    found = [each for each in spaces if each.tiny[1] in hashes] or [
-        each for each in spaces if each.tiny[0] in words
+    files = (
+        [place] if place.is_file() else model_files.weight_files(diffusers_folder.slot_folder(place, "vae"))
+    )
+    words, hashes = _words_in(place) - {""}, {file.sha256() for file in files}
+    found = [each for each in _SPACES if each.tiny[1] in hashes] or [
+        each for each in _SPACES if each.tiny[0] in words
     ]
     _require_space(place, space if space in found else next(iter(found), None), space)
 
@@ -87,20 +97,30 @@ def swapped_vae(place: Place, blueprint: Blueprint) -> Network:
         file = SingleFile(place)
         if not file.vae:
             raise SourceError(f"`vae` names {place}, which holds no VAE.")
-        _require_space(place, _latent_space_of(file), space)
+        _require_space(place, _latent_space_of(file) or _space_by_name(place, space), space)
         vae = file.vae_network(original)
+        blueprint.notes += [] if file.denoiser else file.notes
     else:
         vae = diffusers_folder.read_vae(place)
+    if vae.class_name not in blueprint.pipelines.classes["vae"]:
+        raise SourceError(
+            f"{place} is a VAE for other models: it is an {vae.class_name}, and the source needs an "
+            f"{blueprint.pipelines.classes['vae'][0]}. Choose one for this family."
+        )
     if original.get("latents_mean") and vae.config.get("scaling_factor") == space.scaling_factor:
         # Playground has SDXL's VAE, and only normalizes its latents in another way.
         vae = replace(vae, config=vae.config | {key: original.get(key) for key in LATENT_STATISTICS})
     theirs, ours = settings_of(vae.class_name, vae.config), settings_of(blueprint.class_of("vae"), original)
-    wanted = {"latent_channels": blueprint.latent_channels}
-    if _is_tiny(vae.class_name):
+    wanted: dict[str, float] = {"latent_channels": blueprint.latent_channels}
+    if vae.class_name == TINY_VAE:
         _require_fitting_tiny(place, original, space)
+        if blueprint.pipelines.matches_flow:
+            vae = replace(vae, config={"shift_factor": 0.0} | vae.config)
     else:
-        is_known = original and not _is_tiny(blueprint.class_of("vae"))
+        is_known = original and blueprint.class_of("vae") != TINY_VAE
         wanted["scaling_factor"] = (ours if is_known else space).scaling_factor
+        if is_known and blueprint.pipelines.matches_flow:
+            wanted["shift_factor"] = ours.shift_factor
     for field, value in wanted.items():
         if getattr(theirs, field) != value:
             raise SourceError(

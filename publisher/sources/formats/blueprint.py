@@ -6,7 +6,7 @@ from typing import Any
 from publisher.checkpoint import SCHEDULER_FILE, Geometry
 from publisher.families.components import TOKENIZER_OF, with_role
 from publisher.families.family import TASK_BY_CHANNELS, Family, Pipelines, Task
-from publisher.families.known import pipelines_of, recognise
+from publisher.families.known import FAMILIES, pipelines_of, recognise
 from publisher.families.slots import CLIP_TOKENIZER, SLOTS, TOKENIZER_CLASS, VAE
 from publisher.networks.kinds import settings_of
 from publisher.schedulers import Config
@@ -22,6 +22,7 @@ class Blueprint:
     """`configs` has one for each network that `index` names, and `tokenizers` one for each text encoder.
 
     `files` are carried into the artifact as they are. `originals` and `notes` are as in a Checkpoint.
+    `named_family` is the one that the recipe, the repository or a file's hash says that it is.
     """
 
     index: Config
@@ -31,6 +32,7 @@ class Blueprint:
     files: dict[str, bytes] = field(default_factory=dict)
     originals: dict[str, bytes] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    named_family: str | None = None
 
     @property
     def pipelines(self) -> Pipelines:
@@ -69,10 +71,15 @@ class Blueprint:
         return settings_of(self.class_of(network), self.configs[network])
 
     def family(self) -> Family:
-        """The family that its configs describe."""
+        """The family that its configs describe, or the named one where that has a stricter licence.
+
+        A FLUX.1 dev whose guidance layers were removed has the configs of schnell.
+        """
         filled = {name: class_in(self.index, name) is not None for name in SLOTS}
         denoiser = self.configs[self.denoiser] | {"_class_name": self.class_of(self.denoiser)}
-        return recognise(self.scheduler | denoiser | filled)
+        found = recognise(self.scheduler | denoiser | filled)
+        named = FAMILIES[self.named_family or found.name]
+        return named if named.is_non_commercial and named.architecture == found.architecture else found
 
     def geometry(self) -> Geometry:
         """From the configs. The family supplies what belongs to a network that the source lacks."""

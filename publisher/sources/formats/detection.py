@@ -7,6 +7,7 @@ from publisher.families.slots import UNET
 from publisher.recipe.spec import Source
 from publisher.schedulers import Config
 from publisher.sources.changes.sampling import prediction_type
+from publisher.sources.formats import transformer_file
 from publisher.sources.formats.blueprint import FEATURE_EXTRACTOR_FILE, Blueprint
 from publisher.sources.formats.blueprint_reading import read_blueprint
 from publisher.sources.formats.description import describe_file
@@ -19,6 +20,12 @@ from publisher.sources.locations.places import Place
 
 _CONTEXT = ".attn2.to_k.weight"
 _INPUT = (".input_blocks.0.0.weight", ".conv_in.weight")
+# By the channels of its latents, the families that a lone VAE may be for. Z-Image's repository is not gated.
+_VAE_FAMILIES: dict[int | None, dict[str, str]] = {
+    4: {"sd15": "Stable Diffusion 1 and 2", "sdxl-base": "SDXL"},
+    16: {"z-image-turbo": "FLUX.1 and Z-Image", "sd35-medium": "Stable Diffusion 3"},
+    32: {"flux2-klein-4b": "FLUX.2"},
+}
 
 
 class UndecidedFamilyError(SourceError):
@@ -48,6 +55,8 @@ def detect_family(file: SingleFile, source: Source) -> str:
         )
     if official:
         return official
+    if file.transformer:
+        return transformer_file.detect_family(file, source)
     width, channels = file.unet_width(_CONTEXT), file.unet_width(*_INPUT)
     architecture = next(
         (
@@ -88,20 +97,22 @@ def detect_family(file: SingleFile, source: Source) -> str:
     return _recognised(architecture, channels, prediction).name
 
 
-def blueprint_for(
-    file: SingleFile, source: Source, config_folder: Place | None
-) -> tuple[Blueprint, str | None]:
-    """The configs that fit the file, and its family where that chose them."""
+def blueprint_for(file: SingleFile, source: Source, config_folder: Place | None) -> tuple[Blueprint, Place]:
+    """The configs that fit the file, and the folder that they are from."""
     family = None if config_folder else detect_family(file, source)
     folder = config_folder or family_place(family or "")
     blueprint = read_blueprint(folder, safety_checker=False)
+    blueprint.named_family = family or source.family or FAMILY_BY_SHA256.get(file.place.sha256())
     # A single file holds no safety checker.
     if "safety_checker" in blueprint.index:
         blueprint.index |= {"safety_checker": ABSENT, "feature_extractor": ABSENT}
         blueprint.index["requires_safety_checker"] = False
         blueprint.files.pop(FEATURE_EXTRACTOR_FILE, None)
-    fit_unet(file, blueprint, str(folder))
-    return blueprint, family
+    if file.transformer:
+        transformer_file.fit_transformer(file, blueprint, source, str(folder))
+    else:
+        fit_unet(file, blueprint, str(folder))
+    return blueprint, folder
 
 
 def fit_channels(blueprint: Blueprint, channels: int, unet: str) -> None:
@@ -121,6 +132,8 @@ def fit_channels(blueprint: Blueprint, channels: int, unet: str) -> None:
 
 def fit_unet(file: SingleFile, blueprint: Blueprint, folder: str) -> None:
     """Give the blueprint's UNet the inputs that the file's has. `folder` says where the blueprint is from."""
+    if blueprint.denoiser != UNET.name:
+        raise SourceError(f"{file.place} has a UNet, and {folder} is {blueprint.family().title}.")
     config = blueprint.configs[blueprint.denoiser]
     advice = "Name a diffusers folder that describes this model in `config`."
     width, expected = file.unet_width(_CONTEXT), config.get("cross_attention_dim")
@@ -141,7 +154,7 @@ def fit_unet(file: SingleFile, blueprint: Blueprint, folder: str) -> None:
 
 
 def lone_vae_config(file: SingleFile, source: Source, config_folder: Place | None) -> Config:
-    """SD's and SDXL's VAEs have the same tensors and scale their latents differently."""
+    """VAEs for different models can have the same tensors, and scale their latents differently."""
     if file.vae_config:
         return file.vae_config
     if config_folder or source.family:
@@ -150,5 +163,5 @@ def lone_vae_config(file: SingleFile, source: Source, config_folder: Place | Non
         return read_vae_config(file.place.parent)
     raise UndecidedFamilyError(
         f"{file.place} is a VAE, and its tensors cannot tell for which models.",
-        {"sd15": "Stable Diffusion 1 and 2", "sdxl-base": "SDXL"},
+        _VAE_FAMILIES.get(file.latent_channels, _VAE_FAMILIES[4]),
     )

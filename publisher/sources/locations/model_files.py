@@ -5,13 +5,14 @@ from collections.abc import Collection, Iterator
 
 from publisher.errors import SourceError
 from publisher.families.components import NETWORK_OF, TOKENIZER_OF, with_role
-from publisher.families.slots import CONTROLNETS, SAFETY_CHECKER, SLOTS, UNET, VAE
+from publisher.families.slots import CONTROLNETS, SAFETY_CHECKER, SLOTS, VAE
 from publisher.recipe.spec import Recipe
 from publisher.sources.locations.places import Place
 
 INDEX = "model_index.json"
 CONFIG = "config.json"
 NETWORKS = tuple(SLOTS)
+DENOISERS = tuple(with_role(SLOTS, "denoiser"))
 TOKENIZERS = tuple(TOKENIZER_OF.values())
 CARRIED = ("scheduler", *TOKENIZERS, "feature_extractor")
 WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
@@ -19,7 +20,7 @@ WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin", ".ggu
 # Configs and tokenizers, with Qwen's chat template and T5's spiece.model.
 _SMALL_FILES = (".json", ".txt", ".jinja", ".model")
 _LIBRARY_NAMES = ("pytorch_lora_weights.", "adapter_model.", "diffusion_pytorch_model.")
-_NAMELESS_FOLDER = re.compile(r"unet|snapshots|[0-9a-f]{40}")
+_NAMELESS_FOLDER = re.compile(r"unet|transformer|snapshots|[0-9a-f]{40}")
 _LICENCE = re.compile(r"(licen[cs]e([-_]model)?|notice)(\.(md|txt|rst|pdf))?", re.IGNORECASE)
 _WEB_UI_CONFIG = re.compile(
     rb"^[^#\n]*(\b(parameterization|linear_start|linear_end)[\"']?:|\.VScaling\b)", re.MULTILINE
@@ -94,7 +95,7 @@ def graph_file(folder: Place) -> Place | None:
 
 def is_export(pipeline: Place) -> bool:
     """Some repositories hold ONNX graphs beside the torch weights, which are the better source."""
-    has_weights = any(weight_files(pipeline / name) for name in with_role(NETWORKS, "denoiser"))
+    has_weights = any(weight_files(pipeline / name) for name in DENOISERS)
     return not has_weights and any(graph_file(pipeline / name) for name in NETWORK_OF)
 
 
@@ -121,9 +122,9 @@ def own_names(place: Place) -> list[str]:
 
 
 def pipeline_around(place: Place) -> Place | None:
-    """The pipeline whose `unet` folder this is, or lies in."""
+    """The pipeline whose denoiser's folder this is, or lies in."""
     folder = place.parent if place.is_file() else place
-    around = next(folder.enclosing(), None) if folder.name == UNET.name else None
+    around = next(folder.enclosing(), None) if folder.name in DENOISERS else None
     return around if around and is_pipeline(around) else None
 
 
@@ -145,14 +146,14 @@ def web_ui_vae(file: Place) -> Place | None:
     return next(_beside(file, ".vae.safetensors", ".vae.pt", ".vae.ckpt"), None)
 
 
-def model_config(file: Place) -> Place | None:
-    """The config that diffusers saved beside a network's weights."""
-    configs = (
-        alias.parent / CONFIG
-        for alias in file.aliases()
-        if alias.path.name.startswith("diffusion_pytorch_model.")
-    )
+def model_config(file: Place, stems: tuple[str, ...] = ("diffusion_pytorch_model.",)) -> Place | None:
+    """The config that a library saved beside a network's weights, to which it gives one of these names."""
+    configs = (alias.parent / CONFIG for alias in file.aliases() if alias.path.name.startswith(stems))
     return next(filter(Place.is_file, configs), None)
+
+
+def text_encoder_config(file: Place) -> Place | None:
+    return model_config(file, ("model.", "pytorch_model."))
 
 
 def adapter_config(file: Place) -> Place | None:
@@ -167,11 +168,13 @@ def adapter_config(file: Place) -> Place | None:
 
 def files_used(place: Place, networks: Collection[str]) -> list[Place]:
     """All that can affect a build from a settled place, given the networks whose weights it takes."""
-    around = pipeline_around(place) if UNET.name in networks else None
+    around = pipeline_around(place) if {*DENOISERS} & {*networks} else None
     described = files_used(around, ()) if around else []
     if place.is_file():
         vae = web_ui_vae(place) if VAE.name in networks else None
-        config = model_config(place) if {UNET.name, CONTROLNETS.name} & {*networks} else None
+        config = model_config(place) if {*DENOISERS, CONTROLNETS.name} & {*networks} else None
+        if networks and {*networks} <= TOKENIZER_OF.keys():
+            config = text_encoder_config(place)
         return list(
             filter(None, [place, web_ui_config(place), vae, config, adapter_config(place), *described])
         )

@@ -4,12 +4,13 @@ import re
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from publisher.artifact.manifest import AppliedEmbedding, AppliedLora, Lineage, Origin, SamplingRecord
 from publisher.cache import key_of
 from publisher.errors import SourceError
 from publisher.families.known import FAMILIES, FAMILY_BY_SHA256
-from publisher.families.slots import CONTROLNETS
+from publisher.families.slots import CONTROLNETS, TRANSFORMER
 from publisher.recipe.spec import Location, Recipe
 from publisher.sources.locations import model_files
 from publisher.sources.locations.links import public_url
@@ -24,15 +25,15 @@ def pin(recipe: Recipe) -> Lineage:
     with reporting_file_errors():
         origin = pin_location(source, source_networks(recipe))
         family = source.family or FAMILY_BY_SHA256.get(origin.sha256 or "")
+        swaps: dict[str, Any] = {name: pin_location(each, [name]) for name, each in recipe.swaps.items()}
         return Lineage(
             source=origin,
             family=family,
-            config=_pin_config(source.config) if source.config else None,
+            config=_pin_config(source.config, source_networks(recipe)) if source.config else None,
             ema=source.ema,
             prediction_type=source.prediction_type,
             zero_terminal_snr=source.zero_terminal_snr,
-            unet=pin_location(recipe.unet, ["unet"]) if recipe.unet else None,
-            vae=pin_location(recipe.vae, ["vae"]) if recipe.vae else None,
+            **swaps,
             controlnets={
                 name: pin_location(each, [CONTROLNETS.name]) for name, each in recipe.controlnets.items()
             },
@@ -51,15 +52,14 @@ def pin(recipe: Recipe) -> Lineage:
 
 def source_networks(recipe: Recipe) -> set[str]:
     """The networks whose weights come from `source`."""
-    return model_files.networks_wanted(recipe) - {name for name in ("unet", "vae") if getattr(recipe, name)}
+    return model_files.networks_wanted(recipe) - recipe.swaps.keys()
 
 
 def local_files(recipe: Recipe) -> list[Path]:
     """The files of this machine that a build may read, with links followed."""
     locations = (
         recipe.source,
-        recipe.unet,
-        recipe.vae,
+        *recipe.swaps.values(),
         *recipe.controlnets.values(),
         *recipe.loras,
         *recipe.embeddings,
@@ -69,22 +69,26 @@ def local_files(recipe: Recipe) -> list[Path]:
         places = [model_files.find_model(local_place(each.path)) for each in locations if each and each.path]
         used = [file for place in places for file in model_files.files_used(place, model_files.NETWORKS)]
         if recipe.source.config:
-            used += _config_files(local_place(recipe.source.config))
+            used += _config_files(local_place(recipe.source.config), source_networks(recipe))
         files += [file.fetch() for file in used if file.is_file()]
     return [file.resolve() for file in files if file]
 
 
-def _config_files(place: Place) -> list[Place]:
-    return (
-        model_files.files_used(place, ()) if model_files.is_pipeline(place) else [place / model_files.CONFIG]
-    )
+def _config_files(place: Place, networks: Collection[str]) -> list[Place]:
+    """A transformer's pipeline also lends the weights of those `networks` that a single file lacks."""
+    if not model_files.is_pipeline(place):
+        return [place / model_files.CONFIG]
+    lends = (place / TRANSFORMER.name / model_files.CONFIG).is_file()
+    return model_files.files_used(place, {*networks} - {*model_files.DENOISERS} if lends else ())
 
 
-def _pin_config(folder: Path) -> Origin:
+def _pin_config(folder: Path, networks: Collection[str]) -> Origin:
     place = local_place(folder)
     if not model_files.is_pipeline(place) and not (place / model_files.CONFIG).is_file():
         raise SourceError(f"`config` must be a diffusers folder, and {folder} has no {model_files.INDEX}.")
-    return Origin(kind="path", name=folder.name, fingerprint=_fingerprint(place, _config_files(place)))
+    return Origin(
+        kind="path", name=folder.name, fingerprint=_fingerprint(place, _config_files(place, networks))
+    )
 
 
 def _fingerprint(place: Place, files: list[Place]) -> str:
@@ -157,8 +161,11 @@ def locate(location: Location, origin: Origin, networks: Collection[str] = ()) -
     return place
 
 
-def locate_config(folder: Path, origin: Origin | None) -> Place:
-    if _pin_config(folder) != origin:
+def locate_config(recipe: Recipe, lineage: Lineage) -> Place | None:
+    """The recipe's `config` folder, if it names one."""
+    if (folder := recipe.source.config) is None:
+        return None
+    if _pin_config(folder, source_networks(recipe)) != lineage.config:
         raise SourceError(f"{folder} has changed since this command began. Run it again.")
     return local_place(folder)
 
