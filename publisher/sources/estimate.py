@@ -86,7 +86,7 @@ def _estimate(recipe: Recipe, lineage: Lineage) -> SourceEstimate:
         by_network = _of_folder(place)
     else:
         by_network, family = _of_header(place) if place.is_at_hand() else _of_unseen(place, lineage.family)
-        lender = _configs_folder(recipe, lineage.family or (family and family.name))
+        lender = _configs_folder(recipe, lineage.family or (family.name if family else None))
         licensed += [lender] if lender else []
         if family:
             lent = family.architecture.networks.keys() - by_network.keys()

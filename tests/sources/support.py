@@ -126,7 +126,7 @@ def original_vae(folder):
     }
 
 
-def _open_clip(tensors):
+def open_clip(tensors):
     rules = [
         (r"^text_model\.(embeddings\.)?", ""),
         (r"position_embedding\.weight", "positional_embedding"),
@@ -159,7 +159,7 @@ def original_checkpoint(folder):
             positions = {"text_model.embeddings.position_ids": torch.arange(77)[None]}
             parts[f"{root}.transformer."] = weights_in(encoder) | positions
         else:
-            parts[f"{root}.model."] = _open_clip(weights_in(encoder))
+            parts[f"{root}.model."] = open_clip(weights_in(encoder))
     return {prefix + name: tensor for prefix, part in parts.items() for name, tensor in part.items()}
 
 

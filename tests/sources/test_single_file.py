@@ -262,7 +262,8 @@ def test_a_known_hash_decides(tmp_path, monkeypatch):
 def test_shipped_recipes_name_the_official_files():
     files = [load_recipe(shipped.FOLDER / f"{name}.yaml").source for name in shipped.names()]
     families = {(FAMILY_BY_SHA256[source.sha256], source.family) for source in files if source.file}
-    assert families == {(family, family) for family in FAMILIES}
+    unets = (name for name, family in FAMILIES.items() if "unet" in family.architecture.networks)
+    assert families == {(family, family) for family in unets}
 
 
 def test_configs_come_from_the_familys_repository_once(tiny, original, hub, tmp_path, monkeypatch):
