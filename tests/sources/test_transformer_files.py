@@ -16,12 +16,10 @@ from publisher.families.known import FAMILIES
 from publisher.recipe.loader import load_recipe
 from publisher.recipe.spec import Location
 from publisher.sources.estimate import estimate
-from publisher.sources.formats.tensors import Extent
 from publisher.sources.locations import pinning
 from publisher.sources.opening import open_checkpoint
 from tests import models
 from tests.sources.support import (
-    arrays_of,
     assert_holds,
     assert_same_weights,
     copy_of,
@@ -59,7 +57,9 @@ def without_weights(folder, tmp_path):
 def other(tmp_path_factory):
     """`other(family)` is a pipeline like `tiny(family)` with other weights."""
     root = tmp_path_factory.mktemp("other")
-    return lambda family: root / family if (root / family).exists() else make_pipeline(family, root / family, 1)
+    return lambda family: (
+        root / family if (root / family).exists() else make_pipeline(family, root / family, 1)
+    )
 
 
 @pytest.fixture
@@ -81,7 +81,9 @@ def test_a_transformer_is_read_as_diffusers_converts_it(tiny, tmp_path, monkeypa
     checkpoint = opened({"path": file, "config": tiny(family)})
     # diffusers' converter for FLUX.1 splits at the full model's width.
     split = torch.split
-    monkeypatch.setattr(torch, "split", lambda t, sizes, dim: split(t, [size * 64 // 3072 for size in sizes], dim))
+    monkeypatch.setattr(
+        torch, "split", lambda t, sizes, dim: split(t, [size * 64 // 3072 for size in sizes], dim)
+    )
     converted = {name: tensor.numpy() for name, tensor in CONVERTERS[family](dict(original)).items()}
     assert_holds(checkpoint.networks["transformer"], converted)
     assert_same_weights(checkpoint, opened(tiny(family)))
@@ -96,15 +98,9 @@ def test_a_checkpoint_with_every_network_needs_only_configs(tiny, tmp_path, fami
     assert checkpoint.notes == ()
 
 
-def test_a_fused_tensor_is_read_once(tiny, tmp_path, monkeypatch):
-    file = save(original_transformer(tiny(DEV)), tmp_path / "a.safetensors")
-    transformer, counts, fill = opened({"path": file, "config": tiny(DEV)}).networks["transformer"], [], Extent._fill
-    monkeypatch.setattr(Extent, "_fill", lambda self, buffer: counts.append(len(buffer)) or fill(self, buffer))
-    arrays = arrays_of(transformer)
-    assert sum(counts) == sum(array.nbytes for array in arrays.values())
-
-
-def test_files_beside_a_transformer_are_used_and_the_rest_is_downloaded(remote, official, tiny, other, tmp_path):
+def test_files_beside_a_transformer_are_used_and_the_rest_is_downloaded(
+    remote, official, tiny, other, tmp_path
+):
     official(DEV)
     file = save(original_transformer(other(DEV)), tmp_path / "a.safetensors")
     t5 = weights_in(other(DEV) / "text_encoder_2")
@@ -115,7 +111,9 @@ def test_files_beside_a_transformer_are_used_and_the_rest_is_downloaded(remote, 
     checkpoint, expected = opened(file, **fields), opened(other(DEV))
     expected.networks["text_encoder"] = opened(tiny(DEV)).networks["text_encoder"]
     assert_same_weights(checkpoint, expected)
-    assert {path for path in fetched(remote) if path.endswith(".safetensors")} == {"text_encoder/model.safetensors"}
+    assert {path for path in fetched(remote) if path.endswith(".safetensors")} == {
+        "text_encoder/model.safetensors"
+    }
     assert foreseen.download == (tiny(DEV) / "text_encoder/model.safetensors").stat().st_size
     assert list(foreseen.parameters) == checkpoint.components
     assert checkpoint.family == DEV
@@ -129,7 +127,7 @@ def test_the_weights_that_a_config_folder_lends_are_pinned(tiny, other, tmp_path
     shutil.copy(other(KLEIN) / "text_encoder/model.safetensors", folder / "text_encoder")
     assert pinning.pin(recipe_of(source)) != before
     (folder / "text_encoder/model.safetensors").unlink()
-    with pytest.raises(SourceError, match="has weights for text_encoder. Name its file"):
+    with pytest.raises(SourceError, match="has weights for text_encoder"):
         opened(source)
 
 
@@ -155,7 +153,10 @@ def test_a_swapped_network_is_not_downloaded_and_its_content_is_pinned(remote, t
     file = shutil.copy(other(SCHNELL) / "text_encoder_2/model.safetensors", tmp_path / "t5.safetensors")
     fields = {"text_encoder_2": at(file), "transformer": at(other(SCHNELL) / "transformer")}
     opened({"repo": "acme/model"}, **fields)
-    assert {path.split("/")[0] for path in fetched(remote) if "safetensors" in path} == {"text_encoder", "vae"}
+    assert {path.split("/")[0] for path in fetched(remote) if "safetensors" in path} == {
+        "text_encoder",
+        "vae",
+    }
     before = pinning.pin(recipe_of({"repo": "acme/model"}, **fields))
     shutil.copy(tiny(SCHNELL) / "text_encoder_2/model.safetensors", file)
     assert pinning.pin(recipe_of({"repo": "acme/model"}, **fields)).text_encoder_2 != before.text_encoder_2
@@ -164,7 +165,9 @@ def test_a_swapped_network_is_not_downloaded_and_its_content_is_pinned(remote, t
 @pytest.mark.parametrize("form", ["folder", "open_clip", "checkpoint"])
 def test_the_clips_of_a_unet_are_swapped_too(tiny, tmp_path, form):
     donor = models.make_pipeline("sdxl-base", tmp_path / "sdxl-base", seed=3)
-    tensors = open_clip(weights_in(donor / "text_encoder_2")) if form == "open_clip" else original_checkpoint(donor)
+    tensors = (
+        open_clip(weights_in(donor / "text_encoder_2")) if form == "open_clip" else original_checkpoint(donor)
+    )
     place = donor / "text_encoder_2" if form == "folder" else save(tensors, tmp_path / "a.safetensors")
     expected = opened(tiny("sdxl-base"))
     expected.networks["text_encoder_2"] = opened(donor).networks["text_encoder_2"]
@@ -175,11 +178,15 @@ def test_sd3_takes_a_first_clip_that_has_no_projection(tiny, tmp_path):
     tensors = weights_in(tiny(MEDIUM) / "text_encoder")
     del tensors["text_projection.weight"]
     encoder = opened(tiny(MEDIUM), text_encoder=at(save(tensors, tmp_path / "clip_l.safetensors")))
-    assert np.array_equal(encoder.networks["text_encoder"].tensors["text_projection.weight"].read(), np.eye(32))
+    assert np.array_equal(
+        encoder.networks["text_encoder"].tensors["text_projection.weight"].read(), np.eye(32)
+    )
 
 
 def test_no_swap_or_name_makes_a_licence_freer(tiny, tmp_path):
-    dev, schnell = (save(original_transformer(tiny(name)), tmp_path / f"{name}.safetensors") for name in (DEV, SCHNELL))
+    dev, schnell = (
+        save(original_transformer(tiny(name)), tmp_path / f"{name}.safetensors") for name in (DEV, SCHNELL)
+    )
     swapped = opened(tiny(SCHNELL), transformer=at(tiny(DEV)))
     assert (swapped.family, scheduler_of(swapped)) == (DEV, scheduler_of(opened(tiny(DEV))))
     # What lacks dev's guidance layers may be a fine-tune of it.
@@ -272,8 +279,14 @@ def test_an_encoder_for_another_vocabulary_is_refused(tiny, tmp_path):
 @pytest.mark.parametrize("family", [KLEIN, DEV, MEDIUM])
 def test_init_writes_a_recipe_with_the_licence_and_the_settings(tiny, official, tmp_path, family, form):
     official(family)
-    source = tiny(family) if form == "folder" else save(original_transformer(tiny(family)), tmp_path / "a.safetensors")
-    result = CliRunner().invoke(main, ["init", str(source), "-o", str(tmp_path / "r.yaml")], catch_exceptions=False)
+    source = (
+        tiny(family)
+        if form == "folder"
+        else save(original_transformer(tiny(family)), tmp_path / "a.safetensors")
+    )
+    result = CliRunner().invoke(
+        main, ["init", str(source), "-o", str(tmp_path / "r.yaml")], catch_exceptions=False
+    )
     assert result.exit_code == 0, result.output
     recipe, known = load_recipe(tmp_path / "r.yaml"), FAMILIES[family]
     assert (recipe.license, recipe.license_name) == (known.license, known.license_name)

@@ -13,6 +13,7 @@ from publisher.recipe.spec import Embedding, Location, Sampling
 from publisher.sources import estimate
 from publisher.sources.locations import pinning
 from publisher.sources.locations.places import Listing, Place
+from publisher.sources.opening import open_checkpoint
 from tests.sources.support import assert_same_weights, copy_of, edit_json, opened, recipe_of, save, weights_in
 from tests.sources.test_hub import fetched
 from tests.transformer_models import CHAT_TEMPLATE, PIPELINES, T5_PIECES
@@ -35,7 +36,12 @@ PROMPTS = ["a cat", "the  cat, <think> a hat!", ""]
 def test_a_folder_gives_its_family_and_geometry(tiny, family, geometry, read_layers):
     checkpoint = opened(tiny(family))
     found = checkpoint.geometry
-    assert (found.prompt_length, found.long_prompt_length, found.pooled_width, found.rows_per_picture) == geometry
+    assert (
+        found.prompt_length,
+        found.long_prompt_length,
+        found.pooled_width,
+        found.rows_per_picture,
+    ) == geometry
     assert checkpoint.networks["text_encoder"].config.get("read_layers") == read_layers
     assert (checkpoint.family, checkpoint.tokens, checkpoint.notes) == (family, (), ())
 
@@ -56,7 +62,10 @@ def test_sd3_opens_without_its_t5(tiny, tmp_path):
     folder = copy_of(tiny(MEDIUM), tmp_path)
     edit_json(folder / "model_index.json", text_encoder_3=[None, None], tokenizer_3=[None, None])
     checkpoint = opened(folder)
-    assert ("text_encoder_3" in checkpoint.networks, checkpoint.geometry) == (False, opened(tiny(MEDIUM)).geometry)
+    assert ("text_encoder_3" in checkpoint.networks, checkpoint.geometry) == (
+        False,
+        opened(tiny(MEDIUM)).geometry,
+    )
 
 
 def test_one_set_of_shards_is_downloaded_and_no_single_file(remote, tiny, tmp_path):
@@ -68,7 +77,9 @@ def test_one_set_of_shards_is_downloaded_and_no_single_file(remote, tiny, tmp_pa
         shards.add(save(dict(tensors[number - 1 :: 2]), t5 / f"model-0000{number}-of-00002.safetensors").name)
         (t5 / f"model.fp16-0000{number}-of-00002.safetensors").write_bytes(b"spare")
     remote.seed("acme/model", folder)
-    remote.seed("acme/model", dict.fromkeys(("sd3.5.safetensors", "text_encoders/t5xxl.safetensors"), b"spare"))
+    remote.seed(
+        "acme/model", dict.fromkeys(("sd3.5.safetensors", "text_encoders/t5xxl.safetensors"), b"spare")
+    )
     assert_same_weights(opened({"repo": "acme/model"}), opened(tiny(MEDIUM)))
     weights = {path for path in fetched(remote) if path.endswith(".safetensors")}
     assert len(weights) == 6
@@ -186,8 +197,9 @@ def exported(folder):
 def test_a_wrong_folder_is_refused_with_its_cause(tiny, tmp_path, family, change, message):
     folder = copy_of(tiny(family), tmp_path)
     change(folder)
+    recipe = recipe_of(folder)
     with pytest.raises(SourceError, match=message):
-        opened(folder)
+        open_checkpoint(recipe, pinning.pin(recipe), read_back=pytest.fail)
 
 
 def test_fields_that_do_not_apply_are_refused(tiny):
@@ -234,7 +246,11 @@ def folder_of(**sizes):
     [
         # Z-Image's transformer is stored in fp32, and FLUX.1's in half of that.
         (folder_of(transformer=24.62e9, text_encoder=8.04e9), "", {"transformer": 6.2, "text_encoder": 3.9}),
-        (folder_of(transformer=23.8e9, text_encoder_2=9.52e9), "", {"transformer": 11.9, "text_encoder_2": 4.8}),
+        (
+            folder_of(transformer=23.8e9, text_encoder_2=9.52e9),
+            "",
+            {"transformer": 11.9, "text_encoder_2": 4.8},
+        ),
         (folder_of(transformer=7.75e9, text_encoder=8.04e9), "", {"transformer": 3.9, "text_encoder": 3.1}),
         ({"flux-2-klein-4b.safetensors": 7.75e9}, None, {"transformer": 3.9, "text_encoder": 3.1}),
         ({"flux1-dev-Q4_0.gguf": 6.8e9}, None, {"transformer": 11.9, "text_encoder_2": 4.8}),

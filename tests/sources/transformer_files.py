@@ -8,7 +8,6 @@ from publisher.networks.original_names import original_modules
 from tests.sources.support import original_vae, weights_in
 
 
-
 def config_in(folder):
     return json.loads((folder / "config.json").read_text())
 
@@ -33,7 +32,9 @@ def prefixed(prefix, tensors):
 def original_ae(pipeline):
     """As Black Forest Labs save it."""
     inside = {"quant_conv": "encoder.", "post_quant_conv": "decoder."}
-    return {inside.get(name.split(".")[0], "") + name: t for name, t in original_vae(pipeline / "vae").items()}
+    return {
+        inside.get(name.split(".")[0], "") + name: t for name, t in original_vae(pipeline / "vae").items()
+    }
 
 
 def comfy_checkpoint(pipeline):

@@ -7,6 +7,7 @@ from publisher.checkpoint import SCHEDULER_FILE
 from publisher.errors import SourceError
 from publisher.families.components import TOKENIZER_OF
 from publisher.families.family import Pipelines
+from publisher.families.known import pipelines_of
 from publisher.families.slots import QWEN3, SAFETY_CHECKER, SLOTS, TOKENIZER_CLASS
 from publisher.networks.config_fields import require_valid
 from publisher.schedulers import Config
@@ -64,23 +65,35 @@ def read_slot_config(file: Place, class_name: str, pipelines: Pipelines) -> Conf
     return read_network_config(file, class_name, **ours)
 
 
-def read_blueprint(folder: Place, *, safety_checker: bool) -> Blueprint:
-    blueprint = read_small_files(folder)
+def _listed_networks(folder: Place, *, safety_checker: bool) -> dict[str, str]:
+    """The class of each network that the index lists, if it is one that the pipeline can take."""
+    index, _ = read_index(folder)
+    pipelines = pipelines_of(index["_class_name"])
+    assert pipelines is not None
+    listed = {}
     for name, slot in SLOTS.items():
-        class_name = class_in(blueprint.index, name)
+        class_name = class_in(index, name)
         if class_name is None or (slot is SAFETY_CHECKER and not safety_checker):
             continue
-        if not (classes := blueprint.pipelines.classes.get(name)):
+        if not (classes := pipelines.classes.get(name)):
             raise SourceError(
                 f"{folder / model_files.INDEX} has a wrong _class_name: it lists a {name}, and a "
-                f"{blueprint.index['_class_name']} has none."
+                f"{index['_class_name']} has none."
             )
         if class_name not in classes:
             raise SourceError(
                 f"The {name} of {folder} is a {class_name[:100]}, by its {model_files.INDEX}; "
                 f"only {' or '.join(classes)} is supported."
             )
-        if slot is SAFETY_CHECKER:
+        listed[name] = class_name
+    return listed
+
+
+def read_blueprint(folder: Place, *, safety_checker: bool) -> Blueprint:
+    listed = _listed_networks(folder, safety_checker=safety_checker)
+    blueprint = read_small_files(folder)
+    for name, class_name in listed.items():
+        if name == SAFETY_CHECKER.name:
             _require_safety_files(blueprint, folder)
         blueprint.configs[name] = read_slot_config(
             folder / name / model_files.CONFIG, class_name, blueprint.pipelines
