@@ -1,4 +1,7 @@
-"""Draws with optimum or diffusers 0.39, in their own environment. Its argument is a JSON list of jobs."""
+"""Draws with optimum, optimum-intel or diffusers 0.39, in their own environment.
+
+Its argument is a JSON list of jobs.
+"""
 
 import json
 import sys
@@ -19,6 +22,15 @@ def with_optimum_bound(model, revision, latents, **arguments):
     from optimum.onnxruntime import ORTDiffusionPipeline
 
     pipeline = ORTDiffusionPipeline.from_pretrained(model, revision=revision, use_io_binding=True)
+    return pipeline(latents=torch.from_numpy(latents), **arguments)
+
+
+def with_intel(model, revision, latents, **arguments):
+    from optimum.intel import OVDiffusionPipeline
+
+    # Left alone, recent CPUs compute in bf16.
+    exact = {"INFERENCE_PRECISION_HINT": "f32"}
+    pipeline = OVDiffusionPipeline.from_pretrained(model, revision=revision, ov_config=exact)
     return pipeline(latents=torch.from_numpy(latents), **arguments)
 
 

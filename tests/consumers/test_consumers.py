@@ -18,6 +18,7 @@ from tests.drawing import (
     SAME_IN_FP16,
     SAME_IN_FP32,
     STEPS,
+    built,
     draw,
     mask,
     photo,
@@ -29,19 +30,19 @@ from tests.drawing import (
 
 pytestmark = pytest.mark.slow
 
-ENVIRONMENT = Path(__file__).parents[2] / ".venv-consumers"
-PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+ROOT = Path(__file__).parents[2]
+PYTHON = "Scripts/python.exe" if os.name == "nt" else "bin/python"
 SIZE = {"width": 88, "height": 72}
 
 
 @pytest.fixture
 def in_their_environment(hub, tmp_path):
-    assert PYTHON.exists(), "`make test-slow` makes the consumers' environment"
-
-    def run(*arguments):
+    def run(*arguments, venv=".venv-consumers"):
+        python = ROOT / venv / PYTHON
+        assert python.exists(), f"`make test-slow` makes {venv}"
         environment = os.environ | {"HF_HOME": str(tmp_path / "their-cache")}
         result = subprocess.run(
-            [PYTHON, *arguments], env=environment, cwd=tmp_path, capture_output=True, text=True
+            [python, *arguments], env=environment, cwd=tmp_path, capture_output=True, text=True
         )
         assert result.returncode == 0, result.stderr[-2000:]
 
@@ -125,3 +126,66 @@ def test_the_cards_optimum_snippet(tiny, family, variant, size, in_their_environ
     in_their_environment("-c", code)
     with Image.open(tmp_path / "picture.png") as picture:
         assert picture.size == size
+
+
+# The shape of each transformer family's latents at 96x64, as its pipeline takes them.
+LATENTS = {
+    "flux2-klein-4b": (1, 128, 4, 6),
+    "z-image-turbo": (1, 16, 8, 12),
+    "flux1-schnell": (1, 24, 64),
+    "flux1-dev": (1, 24, 64),
+    "sd35-medium": (1, 16, 8, 12),
+}
+
+
+def transformer_jobs(source, consumers, folder, variant, tmp_path):
+    """A job for each of the consumers, with the picture that diffusers draws for it."""
+    call = {"prompt": PROMPT, "num_inference_steps": STEPS, "width": 96, "height": 64}
+    call["guidance_scale"] = 1.0 if source.name == "flux2-klein-4b" else 3.0
+    latents = np.random.default_rng(0).standard_normal(LATENTS[source.name]).astype(np.float16)
+    (expected,) = draw(torch_pipeline(source), latents=torch.from_numpy(latents).float(), **call)
+    name = f"{source.name}-{variant.get('precision', 'fp32')}"
+    is_half = variant == {"precision": "fp16"}
+    np.save(tmp_path / f"{name}.npy", latents if is_half else latents.astype(np.float32))
+    call |= {"model": str(folder), "revision": None, "latents": f"{name}.npy"}
+    return [({"consumer": each, "output": f"{name}-{each}.png", **call}, expected) for each in consumers]
+
+
+@pytest.mark.parametrize(
+    ("venv", "consumers", "variants"),
+    [
+        (
+            ".venv-consumers",
+            ["optimum", "optimum_bound"],
+            [
+                (family, variant)
+                for family in ("flux1-dev", "sd35-medium")
+                for variant in ({}, {"precision": "fp16"})
+            ],
+        ),
+        (
+            ".venv-intel",
+            ["intel"],
+            [
+                (family, {"target": "openvino", "precision": "fp16", "format": "openvino"})
+                for family in ("flux2-klein-4b", "z-image-turbo", "flux1-dev", "sd35-medium")
+            ],
+        ),
+    ],
+    ids=["optimum-onnx", "optimum-intel"],
+)
+def test_the_transformer_families(tiny, venv, consumers, variants, in_their_environment, tmp_path):
+    jobs = [
+        job
+        for family, variant in variants
+        for job in transformer_jobs(
+            tiny(family), consumers, built(tiny(family), **variant), variant, tmp_path
+        )
+    ]
+    in_their_environment(
+        Path(__file__).with_name("consume.py"), json.dumps([job for job, _ in jobs]), venv=venv
+    )
+    for job, expected in jobs:
+        with Image.open(tmp_path / job["output"]) as picture:
+            least = SAME_IN_FP16 if "fp16" in job["output"] else SAME_IN_FP32
+            assert psnr(picture, expected) > least, job["output"]
