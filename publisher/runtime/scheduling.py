@@ -101,4 +101,7 @@ def trial_run(scheduler: Any, steps: int) -> Any:
             "model: "
             f"{problem.rstrip('.')}. Choose another scheduler, other sigmas or another number of steps."
         )
+    if schedulers.is_flow(config_of(scheduler)):
+        # Along a straight line the result hardly depends on where the steps fall, so that is part of it.
+        return torch.cat([latents.flatten(), trial.sigmas])[None]
     return latents

@@ -15,7 +15,7 @@ from publisher.checks import built_model
 from publisher.errors import CheckError, PublisherError
 from publisher.precisions import PRECISIONS
 from tests.building import build, changed_copy, manifest_of, write_recipe
-from tests.drawing import snippets
+from tests.drawing import SAME_IN_FP32, draw, psnr, snippets, torch_pipeline
 from tests.sources.support import copy_of, edit_json
 
 SCHEDULER = "scheduler/scheduler_config.json"
@@ -69,6 +69,38 @@ def test_a_wrong_small_file_fails(tiny, tmp_path, spoil, precision, path, change
     with pytest.raises(CheckError, match=f"The pipeline failed its check.*{message}"):
         build(tmp_path, tiny("sdxl-base"), {"precision": precision}, sampling={"guidance": 4})
     assert not (tmp_path / "out/v").exists()
+
+
+@pytest.mark.parametrize(
+    ("family", "path", "change", "message"),
+    [
+        ("flux1-dev", SCHEDULER, with_fields(max_shift=1.2), "in 28 steps, its scheduler"),
+        ("flux1-dev", "sampling.json", with_fields(guidance=3.6), "another guidance"),
+        ("z-image-turbo", SCHEDULER, with_fields(shift=1), "in 8 steps, its scheduler"),
+        (
+            "z-image-turbo",
+            "tokenizer/tokenizer_config.json",
+            lambda data: data.replace(b"bot", b"you"),
+            "The tokenizer differs",
+        ),
+        ("z-image-turbo", "vae", with_fields(shift_factor=0), "vae_decoder is given another latent_sample"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_wrong_small_file_of_a_transformer_fails(tiny, tmp_path, spoil, family, path, change, message):
+    spoil(path, change)
+    with pytest.raises(CheckError, match=f"The pipeline failed its check.*{message}"):
+        build(tmp_path, tiny(family))
+
+
+def test_a_transformers_sample_has_its_familys_steps_and_prompt_length(tiny, tmp_path):
+    artifact = build(tmp_path, tiny("flux1-schnell"), samples={"prompt": "a cat", "size": "96x64", "seed": 7})
+    (sample,) = manifest_of(artifact)["samples"]
+    call = {"num_inference_steps": 4, "max_sequence_length": 256, "width": 96, "height": 64}
+    (expected,) = draw(torch_pipeline(tiny("flux1-schnell")), prompt="a cat", **call)
+    for side in ("picture", "reference"):
+        with Image.open(artifact / sample[side]) as picture:
+            assert psnr(picture, expected) > SAME_IN_FP32
 
 
 def test_a_scheduler_that_differs_only_in_many_steps_fails(tiny, tmp_path, spoil):

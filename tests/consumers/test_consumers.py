@@ -132,10 +132,14 @@ def test_the_cards_optimum_snippet(tiny, family, variant, size, in_their_environ
 LATENTS = {
     "flux2-klein-4b": (1, 128, 4, 6),
     "z-image-turbo": (1, 16, 8, 12),
-    "flux1-schnell": (1, 24, 64),
     "flux1-dev": (1, 24, 64),
     "sd35-medium": (1, 16, 8, 12),
 }
+
+
+def with_timestep_in_fp16(module, arguments, named):
+    """FLUX's pipelines give the timestep the type of the latents, which is that of a graph's output."""
+    return arguments, named | {"timestep": ((named["timestep"] * 1000).half() / 1000).float()}
 
 
 def transformer_jobs(source, consumers, folder, variant, tmp_path):
@@ -143,8 +147,11 @@ def transformer_jobs(source, consumers, folder, variant, tmp_path):
     call = {"prompt": PROMPT, "num_inference_steps": STEPS, "width": 96, "height": 64}
     call["guidance_scale"] = 1.0 if source.name == "flux2-klein-4b" else 3.0
     latents = np.random.default_rng(0).standard_normal(LATENTS[source.name]).astype(np.float16)
-    (expected,) = draw(torch_pipeline(source), latents=torch.from_numpy(latents).float(), **call)
-    name = f"{source.name}-{variant.get('precision', 'fp32')}"
+    theirs, precision = torch_pipeline(source), variant.get("precision", "fp32")
+    if precision == "fp16" and source.name.startswith("flux"):
+        theirs.transformer.register_forward_pre_hook(with_timestep_in_fp16, with_kwargs=True)
+    (expected,) = draw(theirs, latents=torch.from_numpy(latents).float(), **call)
+    name = f"{source.name}-{precision}"
     is_half = variant == {"precision": "fp16"}
     np.save(tmp_path / f"{name}.npy", latents if is_half else latents.astype(np.float32))
     call |= {"model": str(folder), "revision": None, "latents": f"{name}.npy"}

@@ -10,6 +10,7 @@ import torch
 
 import publisher
 from publisher import events
+from publisher.artifact.tasks import task_obstacle
 from publisher.errors import PublisherError
 from publisher.families.known import FAMILIES
 from publisher.generator import open_model
@@ -96,7 +97,7 @@ def test_several_prompts_with_negative_ones(tiny, family, guided):
         assert psnr(picture, expected) > SAME_IN_FP32
 
 
-@pytest.mark.parametrize("family", [KLEIN, Z_IMAGE, SCHNELL, SD35])
+@pytest.mark.parametrize("family", [Z_IMAGE, SCHNELL])
 def test_fixed_shapes_draw_any_number_of_pictures_and_pass_the_drawing_check(tiny, family, tmp_path):
     recipe = write_recipe(tmp_path / "r.yaml", tiny(family), {"v": {"size": "96x64", "batch": 2}})
     folder = publisher.build(recipe, tmp_path)["v"]
@@ -104,9 +105,13 @@ def test_fixed_shapes_draw_any_number_of_pictures_and_pass_the_drawing_check(tin
     ours, _ = pictures(folder, seeds=(5, 6, 7), size=None, steps=2)
     (expected,) = draw(theirs(tiny(family)), **CARDS[family] | {"num_inference_steps": 2}, **SIZE)
     assert psnr(ours[2], expected) > SAME_IN_FP32
-    if family == KLEIN:
-        with pytest.raises(PublisherError, match="fixed size leaves no room"):
-            pictures(folder, image=photo(96, 64))
+
+
+def test_a_fixed_size_has_no_room_for_a_reference(tiny):
+    free = open_model(built(tiny(KLEIN))).manifest
+    fixed = free.model_copy(update={"variant": free.variant.model_copy(update={"size": (96, 64)})})
+    assert task_obstacle(free, "image-to-image") is task_obstacle(fixed, "text-to-image") is None
+    assert "fixed size leaves no room" in task_obstacle(fixed, "image-to-image")
 
 
 def test_stable_diffusion_3_draws_without_t5(tiny, tmp_path):

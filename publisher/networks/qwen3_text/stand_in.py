@@ -29,14 +29,6 @@ class HiddenStates:
         return self.by_depth[depth]
 
 
-def _output_names(fields: Qwen3Fields) -> dict[int, str]:
-    """The graph's name for each hidden state that it gives, by depth."""
-    deepest = max(fields.read_depths)
-    if len(fields.read_depths) == 1:
-        return {deepest: "last_hidden_state"}
-    return {depth: f"hidden_states.{depth}" for depth in range(deepest + 1)}
-
-
 def _needed_length(fields: Qwen3Fields, attention_mask: torch.Tensor) -> int:
     """No token sees those after it, so padding whose states the pipeline drops need not be run.
 
@@ -69,7 +61,7 @@ class Qwen3Encoder(GraphModule):
         )
         states = {
             depth: torch.nn.functional.pad(outputs[name], (0, 0, 0, given - length))
-            for depth, name in _output_names(self.fields).items()
+            for depth, name in self.fields.output_names.items()
             if name in outputs
         }
         return SimpleNamespace(hidden_states=HiddenStates(states, self.fields.num_hidden_layers + 1))
@@ -77,7 +69,7 @@ class Qwen3Encoder(GraphModule):
     @classmethod
     def record(cls, module: Any, note: Note) -> None:
         fields = Qwen3Fields.model_construct(**module.config.to_dict())
-        names = _output_names(fields)
+        names = fields.output_names
 
         def noting(result: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor, **others: Any) -> None:
             tensors = {"input_ids": input_ids, "attention_mask": attention_mask.long()}

@@ -168,12 +168,6 @@ def _card_sampling(blueprint: Blueprint) -> Sampling:
 
 def _decide_flow(recipe: Recipe, blueprint: Blueprint) -> Sampling:
     family, config = blueprint.family(), blueprint.scheduler
-    for field in ("prediction_type", "zero_terminal_snr"):
-        if getattr(recipe.source, field) is not None:
-            raise SourceError(
-                f"{family.title} was trained by flow matching, to which `{field}` does not apply. Remove the "
-                "field."
-            )
     if not schedulers.is_flow(config):
         raise _wrong_class(blueprint, f"cannot sample {family.title}. Take that file from {family.repo}.")
     if config["_class_name"] != schedulers.FLOW_CLASS and not recipe.scheduler:
