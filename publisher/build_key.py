@@ -11,8 +11,9 @@ from publisher.cache import key_of
 from publisher.code_hashes import code_used
 from publisher.errors import require_extra
 from publisher.families.known import FAMILIES
-from publisher.precisions import PRECISIONS
+from publisher.precisions import PRECISIONS, WEIGHT_FORMATS
 from publisher.recipe.spec import CheckLevel, Recipe, Variant
+from publisher.targets.block_forms import BLOCK_FORMS
 from publisher.targets.providers import TARGETS
 
 _TOOLS = ("publisher", "torch", "diffusers", "transformers", "tokenizers", "numpy", "onnx", "onnx-ir")
@@ -58,6 +59,7 @@ def _features(recipe: Recipe, variant: Variant, check: CheckLevel) -> set[str]:
         "controlnets": recipe.controlnets,
         # A LoRA can bring its own embeddings.
         "embeddings": recipe.embeddings or recipe.loras,
+        "blocks": variant.weights,
         "int8": is_calibrated,
         "loras": recipe.loras,
         "openvino": variant.format == "openvino",
@@ -73,7 +75,9 @@ def key_parts(
     variant = recipe.variants[tag]
     precisions = sorted({"fp32", variant.precision, *variant.precisions.values()})
     families = [FAMILIES[name] for name in source_parts if name in FAMILIES]
-    data = [TARGETS[variant.target], *map(PRECISIONS.get, precisions), *families]
+    data: list[object] = [TARGETS[variant.target], *map(PRECISIONS.get, precisions), *families]
+    if variant.weights:
+        data += [BLOCK_FORMS[variant.target], *WEIGHT_FORMATS.values()]
     return {
         "variant": variant.model_dump(mode="json"),
         "inputs": lineage.model_dump(mode="json"),

@@ -72,7 +72,8 @@ class WeightFormat:
     """A way to store weights in blocks, whatever the arithmetic. A variant's `weights` names one.
 
     The checks' picture is held to `least_psnr`, against the source with the same rounded weights. Against
-    the source itself a graph may err by `loss_limit`, and a card's samples must reach `least_sample_psnr`. These two only stop ruin.
+    the source itself, a graph may err by `loss_limit` and a card's samples must reach `least_sample_psnr`.
+    Those two only stop ruin.
     """
 
     name: str
@@ -103,7 +104,7 @@ _WEIGHTS_INT8 = WeightFormat(
     bits=8,
     bytes_per_parameter=1.08,
     rounds_activations=False,
-    least_psnr=_FP32.least_psnr,
+    least_psnr=_FP16.least_psnr,
     loss_limit=0.15,
     least_sample_psnr=_INT8.least_sample_psnr,
 )

@@ -19,6 +19,29 @@ class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_bytes="base64", val_json_bytes="base64")
 
 
+class BlockGrid(Frozen):
+    """How a matrix is rounded to `bits` bits, with a scale for each `size` neighbours in a row.
+
+    `layout` says how it is stored:
+
+    - `unsigned`: codes that count from the lowest value, as [rows, blocks, bytes]. MatMulNBits takes these.
+    - `signed`: codes that count from zero, as [rows, blocks, size].
+    - `transposed`: codes that count from zero, as [columns, rows]. The scales are transposed too.
+    """
+
+    bits: int
+    size: int
+    layout: Literal["unsigned", "signed", "transposed"] = "unsigned"
+    positive_scales: bool = False
+    # Whether the scales are.
+    in_fp16: bool = False
+
+    @property
+    def middle(self) -> int:
+        """The unsigned code of zero."""
+        return 1 << self.bits - 1
+
+
 class Weight(Frozen):
     """An expression over checkpoint tensors. Start one with `Weight.stored`."""
 
@@ -34,12 +57,15 @@ class Weight(Frozen):
         "int8_steps",
         "in_steps",
         "per_step",
+        "block_codes",
+        "block_scales",
     ]
     shape: tuple[int, ...]
     operands: tuple["Weight", ...] = ()
     name: str = ""
     indices: tuple[int, ...] = ()
     factor: float = 1.0
+    grid: BlockGrid | None = None
 
     @classmethod
     def stored(cls, name: str, shape: Sequence[int]) -> "Weight":
@@ -64,6 +90,8 @@ class Weight(Frozen):
     def transpose(self, *order: int) -> "Weight":
         if self.op == "transpose":
             return self.operands[0].transpose(*(self.indices[axis] for axis in order))
+        if self.op == "scale":
+            return self.operands[0].transpose(*order).scale(self.factor)
         if list(order) == sorted(order):
             return self
         shape = tuple(self.shape[axis] for axis in order)
@@ -86,12 +114,36 @@ class Weight(Frozen):
     def in_steps(self, steps: "Weight") -> "Weight":
         return Weight(op="in_steps", shape=self.shape, operands=(self, steps))
 
+    def in_blocks(self, grid: BlockGrid) -> tuple["Weight", "Weight"]:
+        """The codes and the scales of a matrix whose rows are whole blocks."""
+        rows, count = self.shape[0], self.shape[1] // grid.size
+        codes, scales = {
+            "unsigned": ((rows, count, grid.size * grid.bits // 8), (rows * count,)),
+            "signed": ((rows, count, grid.size), (rows, count, 1)),
+            "transposed": (self.shape[::-1], (count, rows)),
+        }[grid.layout]
+        return (
+            Weight(op="block_codes", shape=codes, operands=(self,), grid=grid),
+            Weight(op="block_scales", shape=scales, operands=(self,), grid=grid),
+        )
+
+    @property
+    def rounding(self) -> "tuple[Weight, BlockGrid] | None":
+        """The matrix and the grid, which a weight's codes and its scales have in common."""
+        return (self.operands[0], self.grid) if self.grid else None
+
     def unrounded(self) -> "Weight":
         """The same expression, with fractions of an int8 step where this has whole steps."""
         operands = tuple(operand.unrounded() for operand in self.operands)
         return self.model_copy(
             update={"op": "per_step" if self.op == "in_steps" else self.op, "operands": operands}
         )
+
+    @property
+    def is_rearrangement(self) -> bool:
+        """Whether each value is a zero or a multiple of one in the checkpoint, and can be traced back."""
+        moves = ("load", "rows", "reshape", "transpose", "concat", "pad", "scale")
+        return self.op in moves and all(operand.is_rearrangement for operand in self.operands)
 
     def loads(self) -> Iterator["Weight"]:
         """The checkpoint tensors that this is made from."""
@@ -117,7 +169,8 @@ class GraphSpec(Frozen):
     """All that a template depends on.
 
     `size` is (width, height) in pixels. `keep_fp32` holds patterns of module names within the network.
-    `residual_divisor` shrinks a VAE's residual stream.
+    `residual_divisor` shrinks a VAE's residual stream. `weights` names the format of weights that are stored
+    in blocks, and `block_bits` has the bits of each tensor that is.
     """
 
     component: str
@@ -134,6 +187,12 @@ class GraphSpec(Frozen):
     keep_fp32: tuple[str, ...] = ()
     residual_divisor: int = 1
     quantized: dict[str, ActivationGrids] = {}
+    weights: str | None = None
+    block_bits: dict[str, int] = {}
+
+    def in_floats(self) -> "GraphSpec":
+        """The same graph with no weights in blocks."""
+        return self.model_copy(update={"weights": None, "block_bits": {}})
 
     def keeps_in_fp32(self, module: str) -> bool:
         return any(names_module(pattern, module) for pattern in self.keep_fp32)

@@ -8,11 +8,13 @@ from publisher.artifact.manifest import CheckResult, ComponentRecord
 from publisher.builder.variant_build import VariantBuild, WrittenGraph
 from publisher.cache import key_of
 from publisher.checkpoint import SCHEDULER_FILE
+from publisher.code_hashes import all_build_code
 from publisher.errors import CheckError, Fault
 from publisher.families.components import network_of
 from publisher.precisions import PRECISIONS
 from publisher.quantization import layer_choice
 from publisher.recipe.spec import EVERY_MODULE
+from publisher.targets.block_forms import BLOCK_FORMS
 from publisher.template import GraphSpec
 from publisher.units import format_list
 from publisher.weights.evaluation import require_tensors
@@ -31,6 +33,7 @@ class BuiltComponent:
         template = self.graph.template
         return ComponentRecord(
             precision=self.graph.spec.precision,
+            weights=self.graph.spec.weights,
             inputs=template.inputs,
             outputs=template.outputs,
             fused=template.fused,
@@ -89,9 +92,32 @@ def _make_quantized(build: VariantBuild, specs: Sequence[GraphSpec]) -> list[Bui
     raise failure
 
 
+def _make_in_blocks(build: VariantBuild, specs: Sequence[GraphSpec]) -> list[BuiltComponent]:
+    from publisher.graph.block_templates import block_layers
+    from publisher.quantization import block_choice
+
+    first, form = specs[0], BLOCK_FORMS[specs[0].target]
+    template, tensors = build.plan(first.in_floats())
+    require_tensors(template, tensors, network_of(first.component))
+
+    def errors_of(names: list[str]) -> block_choice.LayerErrors:
+        def measure() -> block_choice.LayerErrors:
+            with events.step(f"Measuring the layers of {first.component}"):
+                return block_choice.measure(names, tensors, form)
+
+        inputs = (build.network(first).fingerprint, names, repr(form), all_build_code())
+        key = key_of("rounding errors", *inputs)
+        return memos.memoized("references", key, block_choice.LayerErrors, measure, build.is_stale)
+
+    bits, sentences = block_choice.choose_bits(first, block_layers(template), errors_of)
+    made = _make(build, [spec.model_copy(update={"block_bits": bits}) for spec in specs])
+    return [replace(each, safeguards=sentences + each.safeguards) for each in made]
+
+
 def make_components(build: VariantBuild, specs: Sequence[GraphSpec]) -> dict[str, BuiltComponent]:
     """Build graphs that share their weights, and give them by component."""
     first = specs[0]
-    made = (_make_quantized if PRECISIONS[first.precision].is_calibrated else _make)(build, specs)
+    make = _make_quantized if PRECISIONS[first.precision].is_calibrated else _make
+    made = (_make_in_blocks if first.weights else make)(build, specs)
     kept = [f"Kept in fp32 by the recipe: {_listed(first.keep_fp32)}."] if first.keep_fp32 else []
     return {each.graph.spec.component: replace(each, safeguards=kept + each.safeguards) for each in made}

@@ -70,6 +70,11 @@ class Bundler:
                 f"`precision: {variant.precision}` quantizes the UNet, and this variant would have nothing "
                 f"in {variant.precision}. To quantize another component, name it in `precisions`."
             )
+        if variant.weights and not any(spec.weights for spec in specs):
+            raise BuildError(
+                "`weights` reaches none of this variant's components. Name those that it is for, as in "
+                f"`weights: {{{names[0]}: int8}}`."
+            )
         made = {
             name: each
             for group in sharing_weights(specs)
@@ -114,7 +119,7 @@ class Bundler:
             return bundle
         from publisher.builder.drawing_check import with_drawing_check
 
-        bundle = with_drawing_check(bundle, build)
+        bundle = with_drawing_check(bundle, build.dequantized(graphs.values()))
         if not recipe.samples:
             return bundle
         from publisher.builder.samples import with_samples

@@ -5,6 +5,7 @@ from typing import Any
 from publisher.checkpoint import Checkpoint
 from publisher.errors import BuildError
 from publisher.families.components import network_of, recipe_name, role_of
+from publisher.families.slots import QWEN3, T5
 from publisher.networks.kinds import kind_of
 from publisher.precisions import PRECISIONS
 from publisher.recipe.spec import Recipe, Variant
@@ -47,6 +48,7 @@ def graph_spec(checkpoint: Checkpoint, variant: Variant, component: str) -> Grap
         size=None if role == "text_encoder" else variant.size,
         batch=variant.batch,
         keep_fp32=variant.modules_in_fp32(component),
+        weights=variant.weights_of(component, is_language_model=network.class_name in (T5, *QWEN3)),
     )
     return kind_of(network.class_name).tune(spec, network)
 

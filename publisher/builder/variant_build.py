@@ -1,9 +1,9 @@
 """What the components of one variant have in common, and the writing of their files."""
 
 import gc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -57,6 +57,10 @@ def _collector_paused() -> Iterator[None]:
 
 def template_of(spec: GraphSpec, is_stale: Staleness) -> Template:
     def trace() -> Template:
+        if spec.weights:
+            from publisher.graph.block_templates import with_blocks
+
+            return with_blocks(template_of(spec.in_floats(), is_stale), spec)
         with events.step(f"Tracing {spec.component}"), _collector_paused():
             from publisher.networks.templates import trace_template
 
@@ -102,6 +106,30 @@ class VariantBuild:
 
     def network(self, spec: GraphSpec) -> Network:
         return self.checkpoint.networks[network_of(spec.component)]
+
+    def dequantized_network(self, graph: WrittenGraph) -> Network:
+        """The graph's network, with the weights that its blocks stand for."""
+        from publisher.checks.stored_blocks import StoredBlocks
+
+        network = self.network(graph.spec)
+        rounded = StoredBlocks(graph.model, graph.template).dequantized_tensors(network.tensors)
+        files = [entry.sha256 for _, entry in graph.files.values()]
+        return replace(
+            network, tensors={**network.tensors, **rounded}, fingerprint=key_of(network.fingerprint, files)
+        )
+
+    def dequantized(self, graphs: Iterable[WrittenGraph]) -> "VariantBuild":
+        """The same build, of a source that has these graphs' rounded weights."""
+        networks = {
+            network_of(graph.spec.component): self.dequantized_network(graph)
+            for graph in graphs
+            if graph.spec.weights
+        }
+        if not networks:
+            return self
+        return replace(
+            self, checkpoint=replace(self.checkpoint, networks=self.checkpoint.networks | networks)
+        )
 
     def key(self, specs: Sequence[GraphSpec], *more: object) -> str:
         """A name for all that the files of these graphs depend on."""

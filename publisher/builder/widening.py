@@ -1,18 +1,23 @@
 """Writes graphs and checks them, moving modules to fp32 until fp16 has range enough."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from publisher import events, memos
 from publisher.artifact.manifest import CheckResult, FileEntry
 from publisher.builder.variant_build import VariantBuild, WrittenGraph
 from publisher.checks import gate
+from publisher.checks.cases import Case
 from publisher.checks.headroom import ShortOfHeadroom
+from publisher.checks.lockstep import run_together
 from publisher.checks.references import References
 from publisher.checks.runs import runtime_identity
 from publisher.checks.unrounded import Unrounded
 from publisher.errors import CheckError
-from publisher.precisions import coarsest
+from publisher.graph.block_templates import rounds_activations
+from publisher.precisions import WEIGHT_FORMATS, coarsest
 from publisher.recipe.spec import EVERY_MODULE
+from publisher.targets.block_forms import BLOCK_FORMS
 from publisher.targets.providers import TARGETS
 from publisher.template import Frozen, GraphSpec
 
@@ -42,11 +47,31 @@ def _unrounded(build: VariantBuild, written: WrittenGraph, references: Reference
     return Unrounded(written.template, any_size, written.tensors, bool(spec.quantized), case)
 
 
+def _with_blocks(
+    build: VariantBuild, written: WrittenGraph, graph: gate.CheckedGraph, cases: list[Case]
+) -> tuple[gate.CheckedGraph, list[Case]]:
+    """The same, with torch's results for the weights that the graph's blocks stand for."""
+    spec, unrounded = written.spec, graph.unrounded
+    assert spec.weights and unrounded and unrounded.case
+    given = [*cases, *([unrounded.case] if unrounded.any_size else [])]
+    with events.step(f"Running {spec.component} in torch, with its rounded weights"):
+        results = run_together(build.dequantized_network(written), spec.role, [case.inputs for case in given])
+    rounded = [replace(case, expected=result) for case, result in zip(given, results, strict=True)]
+    # IR says itself whether OpenVINO may round them.
+    is_unasked = BLOCK_FORMS[spec.target].always_rounds_activations and not written.converted
+    return replace(
+        graph,
+        unrounded=replace(unrounded, case=rounded[-1 if unrounded.any_size else 0]),
+        loss=gate.Loss(WEIGHT_FORMATS[spec.weights], cases),
+        rounds_activations=rounds_activations(spec) or is_unasked,
+    ), rounded[: len(cases)]
+
+
 def _check(build: VariantBuild, written: WrittenGraph, references: References) -> CheckResult:
     spec, cases = written.spec, references.cases()
     # fp16 inputs and outputs round the results of a component that computes in fp32.
     precision = coarsest([spec.precision, spec.io_precision]).name
-    unrounded = None if precision == "fp32" else _unrounded(build, written, references)
+    unrounded = None if precision == "fp32" and not spec.weights else _unrounded(build, written, references)
     graph = gate.CheckedGraph(
         spec.component,
         written.model,
@@ -56,6 +81,8 @@ def _check(build: VariantBuild, written: WrittenGraph, references: References) -
         written.converted,
         references.free_size(),
     )
+    if spec.weights:
+        graph, cases = _with_blocks(build, written, graph, cases)
     with events.step(f"Checking {build.tag}: {spec.component}"):
         return gate.check(graph, cases)
 

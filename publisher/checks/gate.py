@@ -19,7 +19,7 @@ from publisher.checks.slices import RunError
 from publisher.checks.unrounded import Unrounded, run_unrounded
 from publisher.errors import CheckError, Fault
 from publisher.inspection.reports import inspect_model
-from publisher.precisions import PRECISIONS
+from publisher.precisions import PRECISIONS, WeightFormat, coarsest
 from publisher.runtime.graphs import import_openvino
 from publisher.runtime.sessions import (
     CPU_PROVIDER,
@@ -31,10 +31,22 @@ from publisher.targets.target import Target
 
 
 @dataclass(frozen=True)
+class Loss:
+    """For a graph with weights in blocks, whose cases are the source's with the same rounded weights.
+
+    `cases` are the same with the source's own weights.
+    """
+
+    weights: WeightFormat
+    cases: Sequence[Case]
+
+
+@dataclass(frozen=True)
 class CheckedGraph:
     """`name` is for messages. `converted` is the OpenVINO IR made from `model`, if that is what ships.
 
     `unrounded` is None in fp32, where the graph as it runs is held to the limit for faults.
+    `rounds_activations` says that its products may count in 8 bits, whatever its precision.
     """
 
     name: str
@@ -44,6 +56,8 @@ class CheckedGraph:
     unrounded: Unrounded | None = None
     converted: Path | None = None
     free_size: headroom.FreeSize | None = None
+    loss: Loss | None = None
+    rounds_activations: bool = False
 
 
 def relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
@@ -129,12 +143,30 @@ def _compare(
                 problem = "is not finite"
             elif (error := relative_error(actual, expected)) > tolerance:
                 allowed = f"{precision} allows {tolerance:.0e}"
-                problem = f"differs from the source by {error:.2e}, where {allowed}"
+                source = "the source with the same rounded weights" if subject.loss else "the source"
+                problem = f"differs from {source} by {error:.2e}, where {allowed}"
             else:
                 worst = max(worst, error)
                 continue
             raise CheckError(f"{subject.name} failed its check on {where} at {case.label}: {name} {problem}.")
     return worst
+
+
+def _measured_loss(name: str, loss: Loss, results: Sequence[Arrays]) -> dict[str, Any]:
+    """The fields of a CheckResult that say what the rounded weights cost."""
+    limit = loss.weights.loss_limit
+    errors = [
+        (relative_error(actual, case.expected[output]), output, case.label)
+        for case, result in zip(loss.cases, results, strict=True)
+        for output, actual in result.items()
+    ]
+    for error, output, label in errors:
+        if not error <= limit:
+            raise CheckError(
+                f"{name} loses too much with {loss.weights.name} weights: at {label}, {output} differs "
+                f"from the source by {error:.2f}, where the limit is {limit}. Give it wider `weights`."
+            )
+    return {"loss": float(f"{max(errors)[0]:.2g}"), "loss_limit": limit}
 
 
 def runs_natively(target: Target, converted: bool) -> bool:
@@ -153,12 +185,13 @@ def check(subject: CheckedGraph, cases: Sequence[Case]) -> CheckResult:
     native = runs_natively(subject.target, subject.converted is not None)
     provider, runtime = CPU_PROVIDER, f"onnxruntime {import_onnxruntime().__version__}"
     unrounded, ranges = None, dict[str, Any]()
+    held_to = coarsest([subject.precision, *["int8"] * subject.rounds_activations])
     try:
         if subject.unrounded:
             unrounded = _unrounded_error(subject, subject.unrounded)
         if subject.precision == "fp16" or subject.converted or not native:
             results, ranges = _run_emulated(subject, cases)
-            error = _compare(subject, cases, results, "the CPU", subject.precision)
+            error = _compare(subject, cases, results, "the CPU", held_to.name)
         if native:
             provider = subject.target.provider
             if subject.converted:
@@ -167,12 +200,12 @@ def check(subject: CheckedGraph, cases: Sequence[Case]) -> CheckResult:
                     f"openvino {import_openvino().__version__.partition('-')[0]}",
                 )
             results = _run_natively(subject, cases)
-            error = _compare(subject, cases, results, provider, subject.precision)
+            error = _compare(subject, cases, results, provider, held_to.name)
     except ProviderError as failure:
         raise CheckError(f"{subject.name} failed its check: {failure}") from failure
     pictures = [
         (result["sample"], case.expected["sample"])
-        for case, result in zip(cases, results, strict=True)
+        for case, result in zip(subject.loss.cases if subject.loss else cases, results, strict=True)
         if "sample" in result
     ]
     return CheckResult(
@@ -181,8 +214,9 @@ def check(subject: CheckedGraph, cases: Sequence[Case]) -> CheckResult:
         runtime=runtime,
         cases=tuple(case.label for case in cases),
         relative_error=float(f"{error:.2g}"),
-        tolerance=PRECISIONS[subject.precision].tolerance,
+        tolerance=held_to.tolerance,
         unrounded_error=unrounded,
         psnr=round(min(psnr(*pair) for pair in pictures), 1) if pictures else None,
         **ranges,
+        **(_measured_loss(subject.name, subject.loss, results) if subject.loss else {}),
     )

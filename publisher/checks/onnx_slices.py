@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from onnx.helper import make_graph, make_model, make_tensor_value_info
 
 from publisher.arrays import Arrays
-from publisher.checks.slices import Operation, Slice, SlicedGraph, cut
+from publisher.checks.slices import Operation, Slice, SlicedGraph, cut, elements_for_codes
 from publisher.runtime.graphs import Graph
 
 
@@ -23,9 +23,14 @@ def _names_read(node: onnx.NodeProto) -> Iterator[str]:
         yield from (name for inner in branch.node for name in _names_read(inner) if name not in own)
 
 
+def _elements(tensor: onnx.TensorProto) -> int:
+    count = math.prod(tensor.dims)
+    return elements_for_codes(count) if tensor.data_type == onnx.TensorProto.UINT8 else count
+
+
 def _operations(graph: onnx.GraphProto) -> list[Operation]:
     """The initializers, then the nodes."""
-    return [Operation("", (), [tensor.name], math.prod(tensor.dims)) for tensor in graph.initializer] + [
+    return [Operation("", (), [tensor.name], _elements(tensor)) for tensor in graph.initializer] + [
         Operation(node.name, [*_names_read(node)], [*filter(None, node.output)], 0, node.op_type == "Shape")
         for node in graph.node
     ]

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from publisher.arrays import Arrays
-from publisher.checks.slices import Operation, Slice, SlicedGraph, cut
+from publisher.checks.slices import Operation, Slice, SlicedGraph, cut, elements_for_codes
 from publisher.runtime.graphs import Graph, OpenVinoGraph, import_openvino
 from publisher.runtime.sessions import ProviderError
 
@@ -98,8 +98,11 @@ class OpenVinoLayers:
     def stored(self, constant: Element) -> NDArray[Any]:
         """The constant's numbers, in a mapping of their own."""
         data = _data(constant)
-        dtype = getattr(import_openvino().Type, data["element_type"]).to_dtype()
-        return np.memmap(self._weights, dtype, "r", int(data["offset"]), (_elements(constant),))
+        element = getattr(import_openvino().Type, data["element_type"])
+        dtype = np.dtype(element.to_dtype() if element.bitwidth >= 8 else np.uint8)
+        return np.memmap(
+            self._weights, dtype, "r", int(data["offset"]), (int(data["size"]) // dtype.itemsize,)
+        )
 
     def sliced(self, input_types: Mapping[str, np.dtype[Any]]) -> SlicedGraph:
         """The graph, on OpenVINO's CPU device."""
@@ -124,6 +127,8 @@ class OpenVinoLayers:
             if kind == "Result":
                 return Operation("", reads, [name for name in results[layer] if name not in reads])
             elements = _elements(layer) if kind == "Const" else 0
+            if elements and _data(layer)["element_type"] in ("u4", "u8"):
+                elements = elements_for_codes(int(_data(layer)["size"]))
             return Operation(layer.attrib["name"], reads, writes, elements, kind == "ShapeOf")
 
         def open_slice(part: Slice, arrays: Arrays) -> Graph:

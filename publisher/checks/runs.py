@@ -38,13 +38,13 @@ def _load(path: Path) -> onnx.ModelProto:
     return onnx.load(path, "protobuf", load_external_data=False)
 
 
-def lean_options(*, optimized: bool) -> Any:
-    """For a CPU session that holds its weights once: in the graph's own order, with no packed copies."""
+def lean_options(*, optimized: bool, packed: bool = False) -> Any:
+    """For a CPU session in the graph's own order, which holds its weights once unless they are `packed`."""
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.enable_mem_pattern = False
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
-    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry("session.disable_prepacking", "0" if packed else "1")
     if not optimized:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # Emulation makes several copies of each activation, and an arena would keep room for all sizes.
@@ -84,13 +84,15 @@ def native_graph(
     """The graph on its target's provider, with that provider's optimizer. Only the CPU's runs in slices."""
     model, on_cpu = _load(path), target.provider == CPU_PROVIDER
     is_changed = expose(model.graph, exposed)
+    # The kernels that people get for weights in blocks need them packed.
+    packed = any(each.name == "block_size" for node in model.graph.node for each in node.attribute)
 
     def open_model(part: onnx.ModelProto) -> Graph:
         return OnnxGraph(
             path,
             target,
             provider_options=target.exact_options if exact else {},
-            options=lean_options(optimized=True) if on_cpu else None,
+            options=lean_options(optimized=True, packed=packed) if on_cpu else None,
             changed=None if part is model and not is_changed else part.SerializeToString(),
         )
 

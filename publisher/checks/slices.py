@@ -46,6 +46,11 @@ class RunError(ProviderError):
         self.case = case
 
 
+def elements_for_codes(size: int) -> int:
+    """The fp32 numbers that this many bytes of codes count as. A kernel copies codes, and widens none."""
+    return size // 2
+
+
 def _repeated(operations: Sequence[Operation], outputs: Collection[str]) -> dict[str, int]:
     """The values that follow from constants and shapes alone, with the position of what makes each.
 

@@ -1,5 +1,7 @@
 """What torch gives for each probe. It is cached, so that a checkpoint's variants share one torch run."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from publisher import events, memos
@@ -7,6 +9,7 @@ from publisher.arrays import Array
 from publisher.cache import Staleness
 from publisher.checkpoint import Checkpoint
 from publisher.checks.cases import Case
+from publisher.checks.lockstep import run_together
 from publisher.checks.references import References
 from publisher.checks.stored_arrays import StoredArrays
 from publisher.families.components import role_of
@@ -35,18 +38,33 @@ class TorchReferences(References):
         self._is_stale = is_stale
 
     def case(self, component: str, probe: Probe) -> Case:
-        def run() -> StoredArrays:
-            from publisher.checks.torch_runs import run_in_torch
+        return self._cases(component, [probe])[0]
 
-            role = role_of(component)
-            assert role is not None
-            inputs = {name: _exact_in_fp16(array) for name, array in self.inputs(component, probe).items()}
-            with events.step(f"Running {component} in torch ({probe})"):
-                return StoredArrays.of(
-                    {"inputs": inputs, "expected": run_in_torch(self.network(component), role, inputs)}
-                )
+    def cases(self) -> list[Case]:
+        return self._cases(self.spec.component, self.probes)
 
-        stored = memos.memoized(
-            "references", self.case_key(component, probe), StoredArrays, run, self._is_stale
-        )
-        return Case(str(probe), **stored.groups())
+    def _cases(self, component: str, probes: Sequence[Probe]) -> list[Case]:
+        keys = {probe: self.case_key(component, probe) for probe in probes}
+        known = {
+            probe: stored
+            for probe, key in keys.items()
+            if not self._is_stale(key) and (stored := memos.recall("references", key, StoredArrays))
+        }
+        if missing := [probe for probe in keys if probe not in known]:
+            for probe, stored in zip(missing, self._run(component, missing), strict=True):
+                known[probe] = memos.remember("references", keys[probe], stored)
+        return [Case(str(probe), **known[probe].groups()) for probe in probes]
+
+    def _run(self, component: str, probes: Sequence[Probe]) -> list[StoredArrays]:
+        role = role_of(component)
+        assert role is not None
+        inputs = [
+            {name: _exact_in_fp16(array) for name, array in self.inputs(component, probe).items()}
+            for probe in probes
+        ]
+        with events.step(f"Running {component} in torch ({'; '.join(map(str, probes))})"):
+            results = run_together(self.network(component), role, inputs)
+        return [
+            StoredArrays.of({"inputs": given, "expected": got})
+            for given, got in zip(inputs, results, strict=True)
+        ]

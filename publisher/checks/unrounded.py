@@ -2,6 +2,7 @@
 
 A graph is sound if two things hold. Each stored weight is the rounding of the exact one that the source
 gives. And with those exact weights, in fp32, the graph does what the source does.
+Weights in blocks stay as they are stored, and the source is given the same.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -21,12 +22,14 @@ from publisher.checks.cases import Case
 from publisher.checks.onnx_slices import input_like, sliced_onnx
 from publisher.checks.openvino_slices import OpenVinoLayers
 from publisher.checks.runs import cpu_session, expose
+from publisher.checks.stored_blocks import StoredBlocks
 from publisher.errors import CheckError
 from publisher.graph.emitter import FP16, FP32, Emitter, dtype_of, replace
 from publisher.graph.passes.expansion import ExpansionPass
 from publisher.runtime.graphs import Graph
 from publisher.template import Template
-from publisher.weights.evaluation import cast, evaluate
+from publisher.weights.evaluation import evaluate
+from publisher.weights.moving import cast
 from publisher.weights.shared_reads import read_once
 from publisher.weights.writer import WORKERS
 
@@ -124,8 +127,18 @@ def _widen(graph: ir.Graph, template: Template, quantized: bool) -> None:
     for node in graph.all_nodes():
         if node.op_type == "Cast" and node.attributes.get_int("to") == FP16:
             node.attributes["to"] = ir.AttrInt64("to", int(FP32))
+        if node.op_type == "MatMulNBits":
+            node.attributes.pop("accuracy_level", None)
     for value in (*graph.inputs, *(output for node in graph.all_nodes() for output in node.outputs)):
         value.dtype = FP32 if value.dtype == FP16 else value.dtype  # type: ignore[assignment]
+
+
+def _require_same_blocks(path: Path, converted: Path, names: Collection[str]) -> None:
+    in_onnx, in_openvino = _stored_in_onnx(ir.load(path), path.parent), _stored_in_openvino(converted)
+    for name in names:
+        (written,) = in_onnx(name)
+        if not all(np.array_equal(each.view(np.uint8), written.view(np.uint8)) for each in in_openvino(name)):
+            raise CheckError(f"its weight {name} changed on its way into OpenVINO IR.")
 
 
 def run_unrounded(path: Path, converted: Path | None, source: Unrounded) -> Arrays | None:
@@ -136,12 +149,25 @@ def run_unrounded(path: Path, converted: Path | None, source: Unrounded) -> Arra
     """
     model = ir.load(path)
     stored_of = _stored_in_openvino(converted) if converted else _stored_in_onnx(model, path.parent)
+    in_blocks = {name: weight for name, weight in source.template.weights.items() if weight.rounding}
+    if in_blocks:
+        StoredBlocks(path, source.template).require_rounding_of(source.tensors)
+    if in_blocks and converted:
+        _require_same_blocks(path, converted, in_blocks)
+    codes = {
+        name: model.graph.initializers[name].const_value
+        for name, weight in in_blocks.items()
+        if weight.op == "block_codes"
+    }
     _widen(model.graph, source.template, source.quantized)
     if source.any_size:
         assert source.any_size.weights == source.template.weights
         model = ir.from_proto(onnx.load_from_string(source.any_size.model))
         _widen(model.graph, source.any_size, source.quantized)
-    graph, weights = model.graph, source.template.weights
+        for name, tensor in codes.items():
+            model.graph.initializers[name].const_value = tensor
+    graph = model.graph
+    weights = {name: weight for name, weight in source.template.weights.items() if name not in codes}
     types = {value.name: dtype_of(value).numpy() for value in graph.initializers.values()}
 
     def read_weights(names: Collection[str]) -> Arrays:
@@ -149,6 +175,8 @@ def run_unrounded(path: Path, converted: Path | None, source: Unrounded) -> Arra
         tensors = read_once(exact.values(), source.tensors)
 
         def read(name: str) -> Array:
+            if name in in_blocks:
+                return np.array(stored_of(name)[0], np.float32).reshape(weights[name].shape)
             array = evaluate(exact[name], tensors, types[name])
             for stored in stored_of(name):
                 _require_rounding(name, stored, array)

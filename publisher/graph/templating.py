@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from publisher.graph.emitter import MICROSOFT, port_of, unrounded_constants
+from publisher.graph.emitter import is_fused, port_of, unrounded_constants
 from publisher.graph.expansions import features_of
 from publisher.targets.target import Target
 from publisher.template import Template, Weight
@@ -26,7 +26,7 @@ def make_template(
     graph, opset = model.graph, model.opset_imports[""]
     # The oldest, which the most runtimes load.
     model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
-    fused = [node for node in graph if node.domain == MICROSOFT]
+    fused = [node for node in graph if is_fused(node)]
     features = set().union(*map(features_of, fused)) & set(target.fused)
     return Template(
         model=ir.to_proto(model).SerializeToString(deterministic=True),

@@ -5,10 +5,11 @@ from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from publisher.families.components import recipe_name, role_of
+from publisher.families.components import STEP_ROLES, recipe_name, role_of
 from publisher.families.slots import SLOTS
-from publisher.precisions import PRECISIONS
+from publisher.precisions import PRECISIONS, WEIGHT_FORMATS, WeightFormat, narrowest
 from publisher.schedulers import CONSISTENCY_CLASSES
+from publisher.targets.block_forms import BLOCK_FORMS
 
 EVERY_MODULE = "*"
 CheckLevel = Literal["none", "quick", "full"]
@@ -82,6 +83,7 @@ class Variant(Resolved):
 
     `precisions` overrides `precision` by component. `keep_fp32` holds module names or glob patterns that
     start with a component, such as `unet.conv_out`. `fp32_io` keeps float inputs and outputs in fp32.
+    `weights` is the format of weights that are stored in blocks, or that format by component.
     """
 
     precision: str = "fp32"
@@ -93,6 +95,26 @@ class Variant(Resolved):
     precisions: dict[str, str] = {}
     fp32_io: bool = False
     keep_fp32: tuple[str, ...] = ()
+    weights: str | dict[str, str] | None = None
+
+    @property
+    def narrowest_weights(self) -> WeightFormat | None:
+        return narrowest(self.weights.values() if isinstance(self.weights, dict) else [self.weights])
+
+    def weights_of(self, component: str, *, is_language_model: bool) -> str | None:
+        """The format of the component's weights, or None for floats.
+
+        One format for the whole variant is that of the graphs which run at every step. A text encoder that
+        is a language model then has 8 bits. CLIP rounds badly, and the rest is small or all convolutions.
+        """
+        if not isinstance(self.weights, str):
+            return (self.weights or {}).get(recipe_name(component))
+        if PRECISIONS[self.precision_of(component)].is_calibrated:
+            return None
+        if role_of(component) in STEP_ROLES:
+            return self.weights
+        wide = WEIGHT_FORMATS["int8"]
+        return wide.name if is_language_model and wide.bits in BLOCK_FORMS[self.target].bits else None
 
     def precision_of(self, component: str) -> str:
         own = PRECISIONS[self.precision]
@@ -103,7 +125,7 @@ class Variant(Resolved):
         """The patterns of `keep_fp32` that are for this component, without its name."""
         patterns = (pattern.partition(".") for pattern in self.keep_fp32)
         kept = tuple(module or EVERY_MODULE for name, _, module in patterns if name == recipe_name(component))
-        return () if self.precision_of(component) == "fp32" else kept
+        return () if self.precision_of(component) == "fp32" and not self.weights else kept
 
     @property
     def graph_file(self) -> str:

@@ -6,18 +6,42 @@ from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, TypeAdapter, WrapValidator
 
-from publisher.precisions import PRECISIONS
-from publisher.recipe import fields, spec
+from publisher.precisions import FLOAT_WEIGHTS, PRECISIONS, WEIGHT_FORMATS, narrowest
+from publisher.recipe import fields, spec, vocabulary
 from publisher.recipe.fields import Several, graphs_of
 from publisher.recipe.validation import PlacedProblem, WrittenMapping
+from publisher.targets.block_forms import BLOCK_FORMS
 from publisher.targets.providers import TARGETS
 
 MAX_VARIANTS = 1000
 
 Batch = Annotated[int, Field(ge=1, le=64)]
-_AXES = ("precision", "target", "format", "opset", "size", "batch")
+_AXES = ("precision", "weights", "target", "format", "opset", "size", "batch")
+
+
+_Format = Annotated[str, *fields.one_of(vocabulary.WEIGHTS, vocabulary.WEIGHTS_SPELLINGS)]
+_Formats = dict[fields.ComponentChoice, _Format]
+
+
+def _read_weights(given: object, _: object) -> Any:
+    """As the one form that it is written in, so that a mistake gets one message."""
+    return TypeAdapter(_Formats if isinstance(given, dict) else _Format).validate_python(given)
+
+
+Weights = Annotated[_Format | _Formats, WrapValidator(_read_weights)]
+
+
+def _by_graph(by_component: Mapping[str, str]) -> dict[str, str]:
+    # `vae` comes first, so that a half that is named by itself wins.
+    return {graph: value for name, value in sorted(by_component.items()) for graph in graphs_of(name)}
+
+
+def _resolved_weights(written: str | Mapping[str, str]) -> str | dict[str, str] | None:
+    if isinstance(written, str):
+        return None if written == FLOAT_WEIGHTS else written
+    return {name: value for name, value in _by_graph(written).items() if value != FLOAT_WEIGHTS} or None
 
 
 class _VariantSettings(WrittenMapping):
@@ -30,17 +54,38 @@ class _VariantSettings(WrittenMapping):
 
     def variant(self, axes: Mapping[str, Any]) -> spec.Variant:
         target = TARGETS[axes.get("target", "cpu")]
-        # `vae` comes first, so that a half that is named by itself wins.
-        overrides = sorted(self.precisions.items())
+        weights, form = _resolved_weights(axes.get("weights", FLOAT_WEIGHTS)), BLOCK_FORMS.get(target.name)
         kept = (pattern.partition(".") for pattern in self.keep_fp32)
         return spec.Variant.model_validate(
             {
-                "opset": target.default_opset,
+                "opset": max(target.default_opset, form.first_opset if weights and form else 0),
                 **axes,
-                "precisions": {graph: value for name, value in overrides for graph in graphs_of(name)},
+                "weights": weights,
+                "precisions": _by_graph(self.precisions),
                 "fp32_io": self.fp32_io,
                 "keep_fp32": [graph + dot + rest for name, dot, rest in kept for graph in graphs_of(name)],
             }
+        )
+
+
+def _unsupported_weights(variant: spec.Variant) -> Iterator[PlacedProblem]:
+    by_component = variant.weights if isinstance(variant.weights, dict) else {}
+    asked = set(by_component.values()) if by_component else {str(variant.weights)}
+    form = BLOCK_FORMS.get(variant.target)
+    for stored in (each for name, each in WEIGHT_FORMATS.items() if name in asked):
+        if form is None or stored.bits not in form.bits:
+            others = ", ".join(name for name, other in BLOCK_FORMS.items() if stored.bits in other.bits)
+            yield (
+                ("weights",),
+                f"the {variant.target} target takes no {stored.name} weights; they are for: {others}.",
+            )
+    if form and variant.opset < form.first_opset:
+        yield ("opset",), f"on the {variant.target} target, `weights` needs opset {form.first_opset}."
+    precisions = map(variant.precision_of, by_component) if by_component else [variant.precision]
+    if calibrated := next((name for name in precisions if PRECISIONS[name].is_calibrated), None):
+        yield (
+            ("weights",),
+            f"is for fp32 and fp16 arithmetic; `precision: {calibrated}` has weights of its own.",
         )
 
 
@@ -57,6 +102,8 @@ def _unsupported(variant: spec.Variant) -> Iterator[PlacedProblem]:
             others = ", ".join(name for name, other in TARGETS.items() if precision in other.precisions)
             taken = " or ".join(target.precisions)
             yield place, f"the {target.name} target takes {taken}; {precision} is for: {others}."
+    if variant.weights:
+        yield from _unsupported_weights(variant)
     if variant.format == "openvino" and variant.target != "openvino":
         yield ("format",), f"OpenVINO IR needs `target: openvino`, not {variant.target}."
 
@@ -64,6 +111,8 @@ def _unsupported(variant: spec.Variant) -> Iterator[PlacedProblem]:
 class Axes(WrittenMapping):
     precision: fields.PrecisionChoice | None = None
     """The float type of weights and activations. Default: fp32."""
+    weights: Weights | None = None
+    """Store linear layers in blocks of 4 or 8 bits, or give that by component. Default: float."""
     target: fields.TargetName | None = None
     """The execution provider that the graphs are made for. Default: cpu."""
     format: fields.FormatChoice | None = None
@@ -90,6 +139,10 @@ class WrittenVariant(_VariantSettings, Axes):
         """A tag is only a name: `fp16-cuda: {}` would publish fp32 for the CPU under it."""
         words = re.split(r"[._-]", tag.lower())
         resolved = self.resolve()
+        formats = resolved.weights.values() if isinstance(resolved.weights, dict) else [resolved.weights]
+        words = [word for word in words if word not in formats]
+        if said := [word for word in words if word in WEIGHT_FORMATS.keys() - PRECISIONS.keys()]:
+            yield f"the tag says {said[0]}, but no weights are. Set `weights`."
         for axis, values in (("precision", PRECISIONS), ("target", TARGETS)):
             said = [word for word in words if word in values]
             if said and getattr(self, axis) is None and getattr(resolved, axis) not in said:
@@ -97,9 +150,13 @@ class WrittenVariant(_VariantSettings, Axes):
 
 
 class Matrix(_VariantSettings):
-    """Every combination of the values, tagged PRECISION-TARGET[-ir][-opsetN][-WxH][-batchN]."""
+    """Every combination of the values, tagged [WEIGHTS-]PRECISION-TARGET[-ir][-opsetN][-WxH][-batchN].
+
+    After WEIGHTS, fp32 is left out.
+    """
 
     precision: Several[fields.PrecisionChoice] = Field(["fp32"], min_length=1)
+    weights: Several[Weights] = []
     target: Several[fields.TargetName] = Field(["cpu"], min_length=1)
     format: Several[fields.FormatChoice] = []
     opset: Several[int] = []
@@ -109,7 +166,11 @@ class Matrix(_VariantSettings):
     """Combinations to leave out: each that has all of an entry's values."""
 
     def _axes(self) -> dict[str, list[Any]]:
-        return {axis: list(dict.fromkeys(values)) for axis in _AXES if (values := getattr(self, axis))}
+        return {
+            axis: list({repr(value): value for value in values}.values())
+            for axis in _AXES
+            if (values := getattr(self, axis))
+        }
 
     def _combinations(self) -> Iterator[dict[str, Any]]:
         axes = self._axes()
@@ -142,7 +203,9 @@ class Matrix(_VariantSettings):
 
 
 def _tag(axes: Mapping[str, Any]) -> str:
-    words = [axes["precision"], axes["target"]]
+    words, weights = [axes["precision"], axes["target"]], axes.get("weights")
+    if stored := narrowest(weights.values() if isinstance(weights, dict) else [weights]):
+        words = [stored.name, *(word for word in words if word != "fp32")]
     if axes.get("format") == "openvino":
         words.append("ir")
     if "opset" in axes:

@@ -4,11 +4,13 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 
-from publisher.precisions import PRECISIONS
+from publisher.precisions import FLOAT_WEIGHTS, PRECISIONS, WEIGHT_FORMATS
 from publisher.recipe.names import choices_hint
 from publisher.schedulers import SCHEDULERS, SIGMA_FLAGS, SIGMAS, SPACINGS
 
 PRECISION_SPELLINGS = {spelling: name for name, each in PRECISIONS.items() for spelling in each.spellings}
+WEIGHTS = (*WEIGHT_FORMATS, FLOAT_WEIGHTS)
+WEIGHTS_SPELLINGS = {spelling: name for name, each in WEIGHT_FORMATS.items() for spelling in each.spellings}
 PREDICTION_SPELLINGS = {"eps": "epsilon", "v": "v_prediction", "v-pred": "v_prediction", "x0": "sample"}
 
 # diffusers' classes, and the names in AUTOMATIC1111 and ComfyUI.

@@ -1,59 +1,22 @@
 """Computes one initializer from a checkpoint's tensors, with numpy and without torch."""
 
-import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import onnx
-import onnxruntime
 
 from publisher.arrays import Array
 from publisher.checkpoint import StoredTensor
-from publisher.errors import BuildError, SourceError
+from publisher.errors import BuildError, PublisherError, SourceError
 from publisher.template import Template, Weight
+from publisher.weights.block_grid import empty_blocks, round_into
+from publisher.weights.block_layouts import laid_out
 from publisher.weights.int8_grid import in_steps, int8_steps, per_step
+from publisher.weights.moving import FP32, cast, transposed
 
 _FP16_INFINITY, _FP16_SIGN = 0x7C00, 0x8000
-_BLOCK_ROWS = 32
-
-
-@functools.cache
-def _caster(source: np.dtype[Any], result: np.dtype[Any]) -> Any:
-    types = [onnx.helper.np_dtype_to_tensor_dtype(dtype) for dtype in (source, result)]
-    model = onnx.parser.parse_model('<ir_version: 7, opset_import: ["": 14]> g (float x) => (float y) {}')
-    model.graph.node.append(onnx.helper.make_node("Cast", ["x"], ["y"], to=types[1]))
-    for port, element in zip((*model.graph.input, *model.graph.output), types, strict=True):
-        port.type.CopyFrom(onnx.helper.make_tensor_type_proto(element, None))
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(
-        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
-
-
-def cast(array: Array, dtype: np.dtype[Any]) -> Array:
-    if {array.dtype.name, dtype.name} != {"float16", "float32"} or not array.ndim:
-        with np.errstate(over="ignore", invalid="ignore"):
-            return array.astype(dtype, copy=False)
-    # onnxruntime uses the CPU's conversion instructions, and numpy does not.
-    array, result = np.ascontiguousarray(array), np.empty(array.shape, dtype)
-    session = _caster(array.dtype, dtype)
-    binding = session.io_binding()
-    binding.bind_cpu_input("x", array)
-    binding.bind_output("y", "cpu", 0, dtype.type, result.shape, result.ctypes.data)
-    session.run_with_iobinding(binding)
-    return result
-
-
-def _transpose(array: Array, order: tuple[int, ...]) -> Array:
-    if order != (1, 0):
-        return array.transpose(order)
-    # A few rows at a time stay in the CPU's cache, which is three times as fast as one strided copy.
-    result = np.empty(array.shape[::-1], array.dtype)
-    for start in range(0, len(array), _BLOCK_ROWS):
-        result[:, start : start + _BLOCK_ROWS] = array[start : start + _BLOCK_ROWS].T
-    return result
+# The values that are converted at a time, so that a large weight is never whole in a wider type.
+_PIECE = 2**20
 
 
 def _arithmetic(weight: Weight, first: Array, *others: Array) -> Array:
@@ -70,11 +33,12 @@ def _arithmetic(weight: Weight, first: Array, *others: Array) -> Array:
 
 
 def _compute(weight: Weight, tensors: Mapping[str, StoredTensor], dtype: np.dtype[Any]) -> Array:
-    """Moves data in the final type, and does arithmetic in fp32."""
+    """Does arithmetic in fp32, and moves data in the source's type or in `dtype`, whichever is narrower."""
     if weight.op == "load":
-        return cast(tensors[weight.name].read(), dtype)
+        array = tensors[weight.name].read()
+        return array if array.itemsize <= dtype.itemsize else cast(array, dtype)
     if weight.op in ("scale", "sum", "int8_steps", "in_steps", "per_step"):
-        first, *others = (_compute(operand, tensors, np.dtype(np.float32)) for operand in weight.operands)
+        first, *others = (cast(_compute(operand, tensors, FP32), FP32) for operand in weight.operands)
         return cast(_arithmetic(weight, first, *others), dtype)
     operands = [_compute(operand, tensors, dtype) for operand in weight.operands]
     match weight.op:
@@ -83,12 +47,27 @@ def _compute(weight: Weight, tensors: Mapping[str, StoredTensor], dtype: np.dtyp
         case "reshape":
             return operands[0].reshape(weight.shape)
         case "transpose":
-            return _transpose(operands[0], weight.indices)
+            is_matrix = weight.indices == (1, 0)
+            return transposed(operands[0]) if is_matrix else operands[0].transpose(weight.indices)
         case "pad":
             sizes = zip(weight.shape, operands[0].shape, strict=True)
             return np.pad(operands[0], [(0, wanted - size) for wanted, size in sizes])
-        case "concat":
-            return np.concatenate(operands, axis=weight.indices[0])
+    assert weight.op == "concat", weight.op
+    is_mixed = len({each.dtype for each in operands}) > 1
+    return np.concatenate([cast(each, dtype) if is_mixed else each for each in operands], weight.indices[0])
+
+
+def unchecked_pieces(
+    weight: Weight, tensors: Mapping[str, StoredTensor], dtype: np.dtype[Any]
+) -> Iterator[Array]:
+    """The weight's values in order, as flat arrays whose lengths are a power of two, but for the last."""
+    is_scaled = weight.op == "scale"
+    whole = _compute(weight.operands[0], tensors, FP32) if is_scaled else _compute(weight, tensors, dtype)
+    flat = np.ascontiguousarray(whole).reshape(-1)
+    del whole
+    for start in range(0, max(flat.size, 1), _PIECE):
+        piece = flat[start : start + _PIECE]
+        yield cast(_arithmetic(weight, cast(piece, FP32)) if is_scaled else piece, dtype)
 
 
 def _is_finite(array: Array) -> bool:
@@ -101,22 +80,43 @@ def _is_finite(array: Array) -> bool:
     )
 
 
+def pieces(weight: Weight, tensors: Mapping[str, StoredTensor], dtype: np.dtype[Any]) -> Iterator[Array]:
+    """The weight's values in order, as flat arrays that hold only finite numbers."""
+    for piece in unchecked_pieces(weight, tensors, dtype):
+        if not _is_finite(piece):
+            raise _not_finite(weight, tensors, dtype)
+        yield piece
+
+
 def evaluate(weight: Weight, tensors: Mapping[str, StoredTensor], dtype: np.dtype[Any]) -> Array:
     """A contiguous array that holds only finite numbers."""
-    array = np.ascontiguousarray(_compute(weight, tensors, dtype))
-    if _is_finite(array):
-        return array
-    peaks = {
-        load.name: float(np.abs(tensors[load.name].read().astype(np.float64)).max())
-        for load in weight.loads()
-    }
+    array = np.ascontiguousarray(cast(_compute(weight, tensors, dtype), dtype))
+    if not _is_finite(array):
+        raise _not_finite(weight, tensors, dtype)
+    return array
+
+
+def evaluate_blocks(codes: Weight, tensors: Mapping[str, StoredTensor]) -> tuple[Array, Array]:
+    """The bytes of the codes, and the scales that go with them."""
+    (matrix,), grid = codes.operands, codes.grid
+    assert grid is not None
+    blocks, start = empty_blocks(matrix.shape, grid), 0
+    for piece in unchecked_pieces(matrix, tensors, FP32):
+        round_into(blocks.part(slice(start, start := start + piece.size // grid.size)), piece, grid)
+    if not _is_finite(blocks.scales):
+        raise _not_finite(matrix, tensors, blocks.scales.dtype)
+    return laid_out(blocks, grid, matrix.shape)
+
+
+def _not_finite(weight: Weight, tensors: Mapping[str, StoredTensor], dtype: np.dtype[Any]) -> PublisherError:
+    peaks = {load.name: float(np.abs(tensors[load.name].read()).max()) for load in weight.loads()}
     for name, peak in peaks.items():
         if not np.isfinite(peak):
-            raise SourceError(
+            return SourceError(
                 f"The checkpoint's {name} holds NaN or infinity: it is damaged, or a merge went wrong."
             )
     name = max(peaks, key=peaks.__getitem__)
-    raise BuildError(
+    return BuildError(
         f"The weight {name} reaches {peaks[name]:,.0f}, which does not fit {dtype.name}. "
         "Name its module in `keep_fp32`, or build this component in fp32."
     )

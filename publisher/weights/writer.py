@@ -1,9 +1,8 @@
-"""Fills a template: each initializer is computed, written and hashed, and then let go."""
+"""Fills a template: each initializer is computed, written and let go, while the files are hashed."""
 
 import math
 import os
-from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,73 +17,116 @@ from publisher.artifact.disk import require_space
 from publisher.artifact.manifest import FileEntry
 from publisher.checkpoint import StoredTensor
 from publisher.template import WEIGHTS_FILE, Weight
-from publisher.weights.evaluation import evaluate
+from publisher.weights.evaluation import evaluate_blocks, pieces
 from publisher.weights.shared_reads import read_once
 
 PAGE = 4096
 # Windows maps files only at multiples of this. Small tensors would be mostly padding at that distance.
 GRANULE = 65536
 LARGE = 2**20
-# Bytes computed ahead of the hash, which has to take them in order.
-LOOK_AHEAD = 192 * 2**20
+_HASHED_AT_ONCE = 2**19
 WORKERS = min(4, os.cpu_count() or 1)
 
 
 @dataclass(frozen=True)
 class _Slot:
+    """Where an initializer's data lies."""
+
     tensor: onnx.TensorProto
+    file: str
     offset: int
     length: int
 
 
+def _length(tensor: onnx.TensorProto) -> int:
+    if tensor.data_type == onnx.TensorProto.INT4:
+        return math.prod(tensor.dims) // 2
+    return math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+
+
 def _lay_out(tensors: list[onnx.TensorProto], shard_size: int) -> dict[str, list[_Slot]]:
     """A tensor larger than `shard_size` gets a file to itself."""
-    shards: list[list[_Slot]] = []
+    shards: list[list[tuple[onnx.TensorProto, int]]] = []
     end = 0
     for tensor in tensors:
-        length = math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        length = _length(tensor)
         offset = end + -end % (GRANULE if length >= LARGE else PAGE)
         if not shards or offset + length > shard_size:
             shards.append([])
             offset = 0
-        shards[-1].append(_Slot(tensor, offset, length))
+        shards[-1].append((tensor, offset))
         end = offset + length
-    if len(shards) == 1:
-        return {WEIGHTS_FILE: shards[0]}
-    return {f"weights-{number:05}-of-{len(shards):05}.pb": slots for number, slots in enumerate(shards, 1)}
+    names = [f"weights-{number + 1:05}-of-{len(shards):05}.pb" for number in range(len(shards))]
+    return {
+        name: [_Slot(tensor, name, offset, _length(tensor)) for tensor, offset in shard]
+        for name, shard in zip([WEIGHTS_FILE] if len(shards) == 1 else names, shards, strict=True)
+    }
 
 
-def _write_shard(
-    path: Path,
-    slots: list[_Slot],
-    compute: Callable[[onnx.TensorProto], Array],
+def _jobs(slots: Iterable[_Slot], weights: Mapping[str, Weight]) -> list[list[_Slot]]:
+    """The slots that are computed together: a matrix's codes and then its scales, or any other alone."""
+    jobs: dict[object, list[_Slot]] = {}
+    for slot in slots:
+        jobs.setdefault(weights[slot.tensor.name].rounding or slot.tensor.name, []).append(slot)
+    return [sorted(job, key=lambda slot: weights[slot.tensor.name].op) for job in jobs.values()]
+
+
+def _fill(folder: Path, slot: _Slot, arrays: Iterable[Array]) -> None:
+    with (folder / slot.file).open("r+b") as file:
+        file.seek(slot.offset)
+        for array in arrays:
+            file.write(array.reshape(-1).view(np.uint8).data)
+        assert file.tell() == slot.offset + slot.length, slot.tensor.name
+
+
+def _hash(path: Path, ends: Iterator[int], advance: Callable[[int], None]) -> FileEntry:
+    """Read the file back as it is written, up to each of `ends` in turn. No result has to wait in memory."""
+    hasher, buffer = FileHasher(), memoryview(bytearray(_HASHED_AT_ONCE))
+    with path.open("rb", buffering=0) as file:
+        for end in ends:
+            count = end - file.tell()
+            while left := end - file.tell():
+                if not (read := file.readinto(buffer[:left])):
+                    raise OSError(f"{path} became shorter while it was written")
+                hasher.update(buffer[:read])
+            advance(count)
+    return hasher.entry()
+
+
+def _write_shards(
+    shards: Mapping[str, list[_Slot]],
+    weights: Mapping[str, Weight],
+    tensors: Mapping[str, StoredTensor],
+    folder: Path,
     advance: Callable[[int], None],
-) -> FileEntry:
-    def fill(slot: _Slot) -> memoryview:
-        data = compute(slot.tensor).reshape(-1).view(np.uint8).data
-        assert len(data) == slot.length, slot.tensor.name
-        with path.open("r+b") as file:
-            file.seek(slot.offset)
-            file.write(data)
-        return data
+) -> dict[str, FileEntry]:
+    jobs = _jobs((slot for slots in shards.values() for slot in slots), weights)
+    tensors = read_once((weights[job[0].tensor.name] for job in jobs), tensors)
 
-    path.write_bytes(b"")
-    hasher = FileHasher()
-    running: deque[Future[memoryview]] = deque()
-    submitted = end = 0
+    def run(job: list[_Slot]) -> None:
+        tensor = job[0].tensor
+        weight, dtype = weights[tensor.name], onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        if weight.rounding:
+            for slot, array in zip(job, evaluate_blocks(weight, tensors), strict=True):
+                _fill(folder, slot, [array])
+        else:
+            _fill(folder, job[0], pieces(weight, tensors, dtype))
+
+    def ends(slots: list[_Slot]) -> Iterator[int]:
+        for slot in slots:
+            running[slot.tensor.name].result()
+            yield slot.offset + slot.length
+
+    for name in shards:
+        (folder / name).write_bytes(b"")
+    running: dict[str, Future[None]] = {}
     pool = ThreadPoolExecutor(WORKERS)
     try:
-        for slot in slots:
-            while submitted < len(slots) and slots[submitted].offset < slot.offset + LOOK_AHEAD:
-                running.append(pool.submit(fill, slots[submitted]))
-                submitted += 1
-            hasher.update(bytes(slot.offset - end))
-            hasher.update(running.popleft().result())
-            advance(slot.offset + slot.length - end)
-            end = slot.offset + slot.length
+        for job in jobs:
+            running |= dict.fromkeys((slot.tensor.name for slot in job), pool.submit(run, job))
+        return {name: _hash(folder / name, ends(slots), advance) for name, slots in shards.items()}
     finally:
         pool.shutdown(cancel_futures=True)
-    return hasher.entry()
 
 
 def _write_graph(proto: onnx.ModelProto, places: Mapping[str, tuple[str, int, int]], path: Path) -> FileEntry:
@@ -116,13 +158,8 @@ def write_graphs(
     shards = _lay_out([tensor for tensor in proto.graph.initializer if tensor.name in weights], shard_size)
     size = sum(slots[-1].offset + slots[-1].length for slots in shards.values())
     require_space(folder, size)
-    tensors = read_once(weights.values(), tensors)
-
-    def compute(tensor: onnx.TensorProto) -> Array:
-        return evaluate(weights[tensor.name], tensors, onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type))
-
     with events.step(label, size) as advance:
-        files = {name: _write_shard(folder / name, slots, compute, advance) for name, slots in shards.items()}
+        files = _write_shards(shards, weights, tensors, folder, advance)
     places = {
         slot.tensor.name: (name, slot.offset, slot.length) for name, slots in shards.items() for slot in slots
     }

@@ -11,9 +11,9 @@ def test_postponed_weights_are_saved_as_they_are(tiny, tmp_path, monkeypatch):
     folder = build(tmp_path, tiny("sd15"), variant, check="none", components=["unet"]) / "unet"
     read, read_weight = [], openvino_ir._read_weight
 
-    def noting(folder, tensor):
+    def noting(folder, tensor, element):
         read.append(tensor.name)
-        return read_weight(folder, tensor)
+        return read_weight(folder, tensor, element)
 
     monkeypatch.setattr(openvino_ir, "_read_weight", noting)
     openvino_ir.convert(folder / "model.onnx", folder / "openvino_model.xml", "Converting")

@@ -53,6 +53,10 @@ def _is_half(graph: onnx.GraphProto) -> bool:
 
 def fitted_variant(export: OnnxCheckpoint, variant: Variant, check: CheckLevel) -> Variant:
     """The variant as it will really be: an export keeps its opset and its shapes."""
+    if variant.weights:
+        raise BuildError(
+            f"A repacked graph keeps its weights in floats, so `weights` does not apply. {export.advice}"
+        )
     target, precisions, size, opsets = TARGETS[variant.target], dict(variant.precisions), None, set()
     for component, graph in export.graphs.items():
         model = read_outline(graph.model)

@@ -12,6 +12,7 @@ from publisher.graph.passes.head_padding import HeadPaddingPass
 from publisher.graph.passes.image_shape_removal import ImageShapeRemovalPass
 from publisher.graph.passes.int8_conversion import Int8ConversionPass
 from publisher.graph.passes.node_naming import NodeNamingPass
+from publisher.graph.passes.product_splitting import ProductSplittingPass
 from publisher.graph.passes.projection_merging import ProjectionMergingPass
 from publisher.graph.passes.quick_gelu_fusion import QuickGeluFusionPass
 from publisher.graph.passes.residual_sum_fusion import ResidualSumFusionPass
@@ -37,6 +38,8 @@ def passes_for(tracer: Tracer, tensors: list[str]) -> Iterator[ir.passes.PassBas
     yield GatedGeluFusionPass(
         lambda width: "BiasSplitGelu" in fused and target.takes_width("BiasSplitGelu", width)
     )
+    yield RemoveUnusedNodesPass()
+    yield ProductSplittingPass()
     if target.faulty_heads:
         yield HeadPaddingPass(target.faulty_heads)
     if "PackedAttention" in fused:
