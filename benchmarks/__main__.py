@@ -1,4 +1,4 @@
-"""Times publisher beside optimum in one run, and prints the tables of docs/benchmarks.md."""
+"""Times publisher beside its peers in one run, and prints the tables of docs/benchmarks.md."""
 
 import argparse
 import sys
@@ -7,11 +7,18 @@ from pathlib import Path
 
 from benchmarks.commands import time_commands
 from benchmarks.report import chart, grid, table
-from benchmarks.suite import GROUPS, Suite
+from benchmarks.suite import GROUPS, SD15_GROUPS, Suite
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("sd15", type=Path, help="SD1.5 in diffusers layout, fp32, with no safety checker")
+parser.add_argument(
+    "sd15", type=Path, nargs="?", help="SD1.5 in diffusers layout, fp32, with no safety checker"
+)
 parser.add_argument("--sdxl", type=Path, help="SDXL in diffusers layout")
+parser.add_argument("--klein", type=Path, help="FLUX.2 klein 4B in diffusers layout")
+parser.add_argument("--transformers", nargs="+", type=Path, default=[], help="models to publish in 4 bits")
+parser.add_argument(
+    "--intel", type=Path, default=Path(".venv-intel/bin/python"), help="optimum-intel's Python"
+)
 parser.add_argument("--peer", type=Path, default=Path(".venv-consumers/bin/python"), help="optimum's Python")
 parser.add_argument("--work", type=Path, help="a folder on a disk with 35 GB free")
 parser.add_argument("--recipes", nargs="+", type=Path, default=[], help="further recipes to time")
@@ -23,13 +30,16 @@ args = parser.parse_args()
 rows = []
 with tempfile.TemporaryDirectory(dir=args.work) as work:
     suite = Suite(
-        args.sd15.resolve(),
+        args.sd15 and args.sd15.resolve(),
         args.sdxl and args.sdxl.resolve(),
+        args.klein and args.klein.resolve(),
+        [folder.resolve() for folder in args.transformers],
         args.peer.absolute(),
+        args.intel.absolute(),
         Path(work).resolve(),
         args.recipes,
     )
-    for group in args.only:
+    for group in (each for each in args.only if args.sd15 or each not in SD15_GROUPS):
         for row in getattr(suite, group)():
             rows.append(row)
             print(table([row]).rpartition("\n")[2], file=sys.stderr, flush=True)

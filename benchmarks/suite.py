@@ -21,11 +21,19 @@ _SNAPSHOT = (
     "import sys; from huggingface_hub import snapshot_download; "
     "snapshot_download('acme/bench', revision='fp32-cpu', local_dir=sys.argv[1])"
 )
+_PROMPT = "a lighthouse on a cliff at sunset"
+_INTEL_PICTURE = (
+    "import sys; from optimum.intel import OVDiffusionPipeline; "
+    "OVDiffusionPipeline.from_pretrained(sys.argv[1])"
+    "(prompt=sys.argv[2], height=512, width=512, num_inference_steps=4, guidance_scale=1.0)"
+    ".images[0].save(sys.argv[3])"
+)
 _COPY_AND_HASH = 'cp -rL "$0" "$1" && find "$1" -type f -exec openssl sha256 {} +'
 _VARIANTS = {
     "fp32-cpu": {"precision": "fp32"},
     "fp16-cuda": {"precision": "fp16", "target": "cuda"},
     "int8-cpu": {"precision": "int8"},
+    "int4-cpu": {"precision": "fp32", "weights": "int4"},
 }
 
 
@@ -39,9 +47,12 @@ def _in_file_cache(folder: Path) -> Path:
 
 @dataclass
 class Suite:
-    sd15: Path
+    sd15: Path | None
     sdxl: Path | None
+    klein: Path | None
+    transformers: list[Path]
     peer: Path
+    intel: Path
     work: Path
     recipes: list[Path]
     _exported: Measure | None = None
@@ -203,6 +214,66 @@ class Suite:
                     f"SDXL: fp16 {name} on CUDA: step", *steps(Graph(ours, component, "captured", 1024))
                 )
 
+    def _picture(self, artifact: Path, *arguments: object) -> Measure:
+        picture = self.work / "picture.png"
+        picture.unlink(missing_ok=True)
+        return self._ours(
+            "generate", _in_file_cache(artifact), _PROMPT, "--size", "512x512", "-o", picture, *arguments
+        )
+
+    def four_bits(self) -> Iterator[Row]:
+        if not self.klein:
+            return
+        theirs, against = self.work / "intel", "optimum-intel, int4"
+        export = ("export", "openvino", "--task", "text-to-image", "--weight-format", "int4")
+        peer = measure(self.intel.with_name("optimum-cli"), *export, "-m", _in_file_cache(self.klein), theirs)
+        yield Row(
+            "klein: cold int4 build, no checks",
+            self._build("int4-cpu", "none", self.klein),
+            peer,
+            against,
+            "3x, 3 GB",
+        )
+        peer = measure(
+            self.intel, "-c", _INTEL_PICTURE, _in_file_cache(theirs), _PROMPT, self.work / "theirs.png"
+        )
+        yield Row(
+            "klein: a 512x512 picture in int4",
+            self._picture(self.work / "ours/int4-cpu"),
+            peer,
+            against,
+            "2x, 6 GB",
+        )
+        self._clear("intel", "ours")
+
+    def published(self) -> Iterator[Row]:
+        """Each model from its source to a picture, with no more than two copies on the disk."""
+        for source in self.transformers:
+            name, registry = source.name, self.work / "registry"
+            yield Row(
+                f"{name}: cold int4 build, no checks", self._build("int4-cpu", "none", source), goal="3 GB"
+            )
+            self._clear("ours", "cache")
+            publishing = (
+                "publish",
+                self._recipe(source),
+                "--variant",
+                "int4-cpu",
+                "--to",
+                registry,
+                "--free-disk",
+            )
+            yield Row(f"{name}: cold int4 `publish`, default checks", self._ours(*publishing), goal="8 GB")
+            yield Row(
+                f"{name}: `pull`",
+                self._ours("pull", "bench:int4-cpu", "--from", registry, "-o", self.work / "ours"),
+            )
+            self._clear("registry", "cache")
+            yield Row(
+                f"{name}: `generate`, 2 steps at 512x512", self._picture(self.work / "ours", "--steps", 2)
+            )
+        self._clear("ours")
+
     def others(self) -> Iterator[Row]:
         for recipe in self.recipes:
             self._clear("ours", "cache")
@@ -211,4 +282,5 @@ class Suite:
         self._clear("ours", "cache")
 
 
-GROUPS = ("builds", "checked", "fp16", "registry", "cpu", "cuda", "others")
+SD15_GROUPS = ("builds", "checked", "fp16", "registry", "cpu", "cuda")
+GROUPS = (*SD15_GROUPS, "four_bits", "published", "others")

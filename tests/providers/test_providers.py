@@ -38,7 +38,10 @@ def environment_for(target):
     }
 
 
-@pytest.mark.parametrize("family", ["sd15", "sd21", "sdxl-base", "wide"])
+@pytest.mark.parametrize(
+    "family",
+    ["sd15", "sd21", "sdxl-base", "wide", "flux2-klein-4b", "z-image-turbo", "flux1-dev", "sd35-medium"],
+)
 @pytest.mark.parametrize("target", INSTALLED or ["openvino", "webgpu"])
 def test_passes_the_gate_on_the_real_provider(tiny, tmp_path, target, family):
     # The wide UNet has the channel counts that BiasSplitGelu and BiasAdd need.
