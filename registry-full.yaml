@@ -1,4 +1,5 @@
-# Every shipped recipe. It is too large for the private storage of a free Hub account: see docs/nightly.md.
+# Every shipped recipe whose source is not gated; registry-gated.yaml has the others. It is too large for the
+# private storage of a free Hub account: see docs/nightly.md.
 destination: registry  # a folder, or hf://NAMESPACE
 visibility: private  # of new Hub repositories
 recipes:
@@ -22,6 +23,8 @@ recipes:
   - recipes/sd21-base-pruned.yaml
   - recipes/sdxl-base-pruned.yaml
   - recipes/sdxl-refiner-pruned.yaml
+  - recipes/flux2-klein-4b.yaml
+  - recipes/z-image-turbo.yaml
 aliases:
   sd14-onnx: {default: fp32-cpu}
   sd15-onnx: {default: fp32-cpu}
@@ -43,3 +46,5 @@ aliases:
   sd21-base-pruned-onnx: {default: fp32-cpu}
   sdxl-base-pruned-onnx: {default: fp32-cpu}
   sdxl-refiner-pruned-onnx: {default: fp32-cpu}
+  flux2-klein-4b-onnx: {default: int4-cpu}
+  z-image-turbo-onnx: {default: int4-cpu}

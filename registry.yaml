@@ -1,5 +1,5 @@
 # What `publisher plan` and the nightly workflow publish, and where. Two releases of all this fit a free Hub
-# account. registry-full.yaml has every shipped recipe.
+# account. registry-full.yaml and registry-gated.yaml have the other shipped recipes.
 destination: registry  # a folder, or hf://NAMESPACE
 visibility: private  # of new Hub repositories
 recipes:

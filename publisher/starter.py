@@ -41,7 +41,9 @@ variants:  # each key is a tag that people pull
 # A transformer is too large for fp32 weights.
 _TRANSFORMER_VARIANTS = """\
 variants:  # each key is a tag that people pull
+  int4-cpu: {precision: fp32, weights: int4, target: cpu}
   fp16-cuda: {precision: fp16, target: cuda}
+  int4-directml: {precision: fp16, weights: int4, target: directml}
 """
 _CHANGES = """\
 # vae: {repo: stabilityai/sd-vae-ft-mse}

@@ -138,7 +138,7 @@ def test_the_default_catalogue_fits_a_free_account_twice(monkeypatch):
     monkeypatch.setattr(costs, "estimate", of_the_real_model)
     builds = [entry["cost"] for entry in plan(ROOT / "registry.yaml", "--to", "hf://acme")]
     assert 20e9 < sum(cost["upload"] for cost in builds) < FREE_PRIVATE_STORAGE / 2
-    assert len(load_selection(ROOT / "registry-full.yaml").models) == 20
+    assert len(load_selection(ROOT / "registry-full.yaml").models) == 22
 
 
 def test_a_source_that_cannot_be_listed_is_not_counted_as_free():

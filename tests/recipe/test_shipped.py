@@ -6,6 +6,7 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
+from publisher.artifact.manifest import LICENSE_FIELDS
 from publisher.cli.main import main
 from publisher.families.known import FAMILIES
 from publisher.recipe import shipped
@@ -24,16 +25,34 @@ def test_shipped_recipes_load_and_are_pinned():
         assert len(recipe.source.revision or "") == 40 or recipe.source.sha256, recipe.name
 
 
-@pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
-def test_each_family_has_a_recipe_with_its_pin_and_the_old_directml_opsets(family):
-    recipe = load_recipe(shipped.FOLDER / f"{family.name}.yaml")
+# The families with no official file here are only recognised, so that their licences are.
+@pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.files])
+def test_each_family_has_a_recipe_with_its_pin_licence_and_settings(name):
+    family, recipe = FAMILIES[name], load_recipe(shipped.FOLDER / f"{name}.yaml")
     assert (recipe.source.repo, recipe.source.revision) == (family.repo, family.revision)
-    assert recipe.license == family.license
-    assert {14, 15} <= {variant.opset for variant in recipe.variants.values() if variant.target == "directml"}
+    assert recipe.model_dump(include=LICENSE_FIELDS) == {
+        field: getattr(family, field) for field in LICENSE_FIELDS
+    }
+    if family.sampling:
+        assert recipe.sampling.given() == {
+            "steps": family.sampling.steps,
+            "guidance": family.sampling.guidance,
+        }
+    else:
+        assert {14, 15} <= {each.opset for each in recipe.variants.values() if each.target == "directml"}
+
+
+def test_gated_sources_are_in_a_catalogue_of_their_own():
+    gated = {family.repo for family in FAMILIES.values() if family.is_gated}
+    full, own = (load_catalog(ROOT / f"registry-{name}.yaml") for name in ("full", "gated"))
+    assert sorted(path.stem for path in (*full.recipes, *own.recipes)) == shipped.names()
+    assert {recipe.source.repo for recipe in own.load_recipes()} <= gated
+    for catalog in (full, load_catalog(ROOT / "registry.yaml")):
+        assert gated.isdisjoint(recipe.source.repo for recipe in catalog.load_recipes())
 
 
 @pytest.mark.parametrize(
-    ("name", "count"), [("registry.yaml", 4), ("registry-full.yaml", len(shipped.names()))]
+    ("name", "count"), [("registry.yaml", 4), ("registry-full.yaml", 22), ("registry-gated.yaml", 4)]
 )
 def test_the_catalogues_give_each_model_a_default(name, count):
     catalog = load_catalog(ROOT / name)

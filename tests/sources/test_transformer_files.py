@@ -10,16 +10,19 @@ import torch
 from click.testing import CliRunner
 from diffusers.loaders import single_file_utils as theirs
 
+from publisher.checkpoint import StoredTensor
 from publisher.cli.main import main
 from publisher.errors import SourceError
 from publisher.families.known import FAMILIES
 from publisher.recipe.loader import load_recipe
 from publisher.recipe.spec import Location
 from publisher.sources.estimate import estimate
+from publisher.sources.formats.tensors import Extent
 from publisher.sources.locations import pinning
 from publisher.sources.opening import open_checkpoint
 from tests import models
 from tests.sources.support import (
+    arrays_of,
     assert_holds,
     assert_same_weights,
     copy_of,
@@ -47,6 +50,14 @@ CONVERTERS = {
 
 def at(path):
     return Location(path=path)
+
+
+def as_from_files(checkpoint):
+    """diffusers, too, gives the first CLIP of an SD3 file the identity for a projection."""
+    tensors = checkpoint.networks["text_encoder"].tensors
+    if "text_projection.weight" in tensors:
+        tensors["text_projection.weight"] = StoredTensor((32, 32), lambda: np.eye(32))
+    return checkpoint
 
 
 def without_weights(folder, tmp_path):
@@ -94,8 +105,22 @@ def test_a_transformer_is_read_as_diffusers_converts_it(tiny, tmp_path, monkeypa
 def test_a_checkpoint_with_every_network_needs_only_configs(tiny, tmp_path, family):
     file = save(comfy_checkpoint(tiny(family)), tmp_path / "a.safetensors")
     checkpoint = opened({"path": file, "config": without_weights(tiny(family), tmp_path)})
-    assert_same_weights(checkpoint, opened(tiny(family)))
+    assert_same_weights(checkpoint, as_from_files(opened(tiny(family))))
     assert checkpoint.notes == ()
+
+
+def test_a_fused_tensor_is_read_once(tiny, tmp_path, monkeypatch):
+    file = save(original_transformer(tiny(DEV)), tmp_path / "a.safetensors")
+    transformer, counts, fill = (
+        opened({"path": file, "config": tiny(DEV)}).networks["transformer"],
+        [],
+        Extent._fill,
+    )
+    monkeypatch.setattr(
+        Extent, "_fill", lambda self, buffer: counts.append(len(buffer)) or fill(self, buffer)
+    )
+    arrays = arrays_of(transformer)
+    assert sum(counts) == sum(array.nbytes for array in arrays.values())
 
 
 def test_files_beside_a_transformer_are_used_and_the_rest_is_downloaded(
@@ -143,7 +168,8 @@ def test_each_network_is_swapped_from_each_form(tiny, other, tmp_path, family, f
         places = {name: donor / name if form == "folder" else whole for name in names}
     recipe = recipe_of(source, **{name: at(place) for name, place in places.items()})
     lineage = pinning.pin(recipe)
-    assert_same_weights(open_checkpoint(recipe, lineage), opened(donor))
+    expected = as_from_files(opened(donor)) if form in ("file", "checkpoint") else opened(donor)
+    assert_same_weights(open_checkpoint(recipe, lineage), expected)
     assert sorted(lineage.swaps) == sorted(names)
     assert "transformer" in estimate(recipe, lineage).parameters
 

@@ -36,7 +36,7 @@ def swapped_text_encoder(place: Place, name: str, blueprint: Blueprint) -> Netwo
     _take_config(blueprint, name, folder / model_files.CONFIG, place)
     class_name, config = blueprint.class_of(name), blueprint.configs[name]
     encoder = diffusers_folder.read_network(folder, class_name, config, notes=blueprint.notes)
-    return text_encoder_file.with_projection(encoder, name, blueprint)
+    return text_encoder_file.with_projection(encoder, name, blueprint, keeps_own=True)
 
 
 def _from_file(place: Place, name: str, blueprint: Blueprint) -> Network:
@@ -48,7 +48,10 @@ def _from_file(place: Place, name: str, blueprint: Blueprint) -> Network:
         blueprint.class_of(name),
         blueprint.configs[name],
     )
-    if encoder := text_encoder_file.text_encoder_in(stored, place.fingerprint(), name, blueprint):
+    encoder = text_encoder_file.text_encoder_in(
+        stored, place.fingerprint(), name, blueprint, has_own_config=bool(beside)
+    )
+    if encoder:
         blueprint.notes += contents.notes
         return encoder
     title = _KINDS[TOKENIZER_CLASS[class_name]][0]

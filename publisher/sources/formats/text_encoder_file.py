@@ -1,6 +1,7 @@
 """Finds a text encoder in a single file: alone, or inside a whole checkpoint."""
 
 import re
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -76,26 +77,34 @@ def encoders_by_width(stored: Tensors, class_name: str, config: Config) -> dict[
     return {width: tensors for tensors in found if (width := _width_of(tensors, class_name))}
 
 
-def text_encoder_in(stored: Tensors, fingerprint: str, name: str, blueprint: Blueprint) -> Network | None:
+def text_encoder_in(
+    stored: Tensors, fingerprint: str, name: str, blueprint: Blueprint, *, has_own_config: bool = False
+) -> Network | None:
     """The file's encoder that fits the blueprint's slot of this name, if it holds one."""
     class_name, config = blueprint.class_of(name), blueprint.configs[name]
     tensors = encoders_by_width(stored, class_name, config).get(width_in(config, class_name))
     if tensors is None:
         return None
-    network = Network(class_name, config, tensors, key_of(fingerprint, name))
-    return with_projection(network, name, blueprint)
+    encoder = Network(class_name, config, tensors, key_of(fingerprint, name, has_own_config))
+    return with_projection(encoder, name, blueprint, keeps_own=has_own_config)
 
 
-def with_projection(encoder: Network, name: str, blueprint: Blueprint) -> Network:
-    """Stable Diffusion 3 was trained on its first CLIP's unprojected embedding, so files have no projection.
+def with_projection(encoder: Network, name: str, blueprint: Blueprint, *, keeps_own: bool) -> Network:
+    """Stable Diffusion 3's own code takes its first CLIP's embedding unprojected, whatever a file holds.
 
-    diffusers' class needs one, and is given the identity.
+    diffusers' class always projects it, so that CLIP gets the identity.
     """
     is_unprojected = blueprint.pipelines.matches_flow and name == TEXT_ENCODER.name
-    if not is_unprojected or encoder.class_name != PROJECTING_CLIP or _PROJECTION in encoder.tensors:
+    if (
+        not is_unprojected
+        or encoder.class_name != PROJECTING_CLIP
+        or (keeps_own and _PROJECTION in encoder.tensors)
+    ):
         return encoder
     width = width_in(encoder.config, encoder.class_name)
     identity = StoredTensor((width, width), partial(np.eye, width, dtype=np.float32))
-    return Network(
-        encoder.class_name, encoder.config, {**encoder.tensors, _PROJECTION: identity}, encoder.fingerprint
+    return replace(
+        encoder,
+        tensors={**encoder.tensors, _PROJECTION: identity},
+        fingerprint=key_of(encoder.fingerprint, "identity"),
     )

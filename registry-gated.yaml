@@ -1,0 +1,13 @@
+# The shipped recipes whose sources are gated. Accept each one's terms on the Hub, and set HF_TOKEN. Their
+# repositories stay private whatever `visibility` says: see docs/registry.md.
+destination: registry  # a folder, or hf://NAMESPACE
+recipes:
+  - recipes/flux1-schnell.yaml
+  - recipes/flux1-dev.yaml
+  - recipes/sd35-medium.yaml
+  - recipes/sd35-large.yaml
+aliases:
+  flux1-schnell-onnx: {default: int4-cpu}
+  flux1-dev-onnx: {default: int4-cpu}
+  sd35-medium-onnx: {default: int4-cpu}
+  sd35-large-onnx: {default: int4-cpu}
