@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import shlex
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future
 from contextlib import closing
@@ -15,6 +16,7 @@ from publisher.artifact.ledger import NAMESPACE_MARK, Release
 from publisher.artifact.manifest import Manifest
 from publisher.artifact.parallel import Workers, results_of
 from publisher.artifact.signing import Signer
+from publisher.artifact.terms import Terms
 from publisher.errors import PublisherError
 from publisher.planner.cards import card_of, description_of, own_card
 from publisher.planner.costs import files_sent, source_estimate
@@ -28,6 +30,7 @@ from publisher.registry.interface import LimitError
 from publisher.registry.overview import update_overview
 from publisher.registry.reference import Destination
 from publisher.registry.releases import Offer, describe, release
+from publisher.registry.visibility import may_start_public, require_choice
 
 Status = Literal["released", "updated", "unchanged", "planned", "failed"]
 
@@ -92,6 +95,7 @@ def publish(
 ) -> list[Outcome]:
     """Bring the registry `to`, a folder or hf://NAMESPACE, up to date with the recipes or with registry.yaml.
 
+    A non-commercial or gated model becomes public only with `public` and its recipe among `recipes`.
     Every variant gets its turn; PublishError is raised at the end if any failed.
     """
     job = load_selection(recipes, to, variants, public)
@@ -103,7 +107,7 @@ def publish(
     settings = _ReleaseSettings(check, rebuild, signer, free_disk)
     if dry_run:
         for group in work:
-            outcomes += _dry_run(group, settings, overview, replace_card)
+            outcomes += _dry_run(_permitted(group, dry_run=True), settings, overview, replace_card)
     else:
         # All access is proved first, so that a refusal is not heard of only after an hour of building.
         for group in [_permitted(group) for group in work]:
@@ -120,11 +124,30 @@ def _has_work(decision: Decision) -> bool:
     return decision.action not in ("skip", "fail")
 
 
-def _permitted(decisions: list[Decision]) -> list[Decision]:
+def _starts_public(decisions: list[Decision]) -> bool:
+    """Whether a new repository is to be public. Refuses a public one that the model must stay out of.
+
+    The family of a fine-tune shows only once it is opened, so each release is held to its terms again.
+    """
+    model = decisions[0].model
+    lineage = next((one.lineage for one in decisions if one.action == "build"), None)
+    if model.is_chosen_public or lineage is None:
+        return model.public
+    terms = Terms(model.recipe.license_name or model.recipe.license, lineage, lineage.family)
+    require_choice(model.repository, [terms], _choice_for(model))
+    return model.public and may_start_public(model.repository, terms, _choice_for(model))
+
+
+def _choice_for(model: SelectedModel) -> str:
+    return f"publish {shlex.quote(str(model.file))} --to {model.repository.registry.location} --public"
+
+
+def _permitted(decisions: list[Decision], *, dry_run: bool = False) -> list[Decision]:
     model = decisions[0].model
     try:
-        if any(map(_has_work, decisions)):
-            model.repository.registry.prepare(model.recipe.name, model.public)
+        is_public = _starts_public(decisions)
+        if any(map(_has_work, decisions)) and not dry_run:
+            model.repository.registry.prepare(model.recipe.name, is_public)
     except PublisherError as error:
         if len(decisions) > 1:
             events.notice(f"Nothing of {model.repository} will be built: it cannot be written to.")
@@ -240,10 +263,11 @@ def _release(decision: Decision, built: Bundle | PublisherError, settings: _Rele
         return _outcome(decision, "failed", str(built))
     from publisher.builder.store import finish
 
+    model = decision.model
     try:
-        effect, made = release(
-            decision.model.repository, _offer(decision, built, settings), repair=settings.rebuild
-        )
+        if not model.is_chosen_public:
+            require_choice(model.repository, [Terms.of(built.manifest)], _choice_for(model))
+        effect, made = release(model.repository, _offer(decision, built, settings), repair=settings.rebuild)
     except (PublisherError, OSError) as error:
         settings.limits.extend([error] if isinstance(error, LimitError) else [])
         return _outcome(decision, "failed", str(error))

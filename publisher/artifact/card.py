@@ -7,14 +7,14 @@ from typing import Any
 import yaml
 from jinja2 import Template, TemplateSyntaxError
 
-from publisher.artifact.card_facts import Facts, RowFacts, describe_origin, describe_port
+from publisher.artifact.card_facts import Facts, RowFacts, describe_license, describe_origin, describe_port
 from publisher.artifact.card_markdown import environment, one_line
 from publisher.artifact.manifest import Manifest
 from publisher.artifact.summary import Summary
 from publisher.errors import RecipeError
 from publisher.recipe.spec import Card
 
-_HELPERS = {"describe_origin": describe_origin, "describe_port": describe_port}
+_HELPERS = {helper.__name__: helper for helper in (describe_license, describe_origin, describe_port)}
 _DUMPER = yaml.CSafeDumper if yaml.__with_libyaml__ else yaml.SafeDumper
 
 
@@ -43,6 +43,9 @@ def render_card(manifest: Manifest, card: Card, repo_id: str | None = None) -> s
             ) from error
         except Exception as error:  # A template's expressions can raise anything.
             raise RecipeError(f"The card template {card.template} failed: {error}") from error
+        terms = environment().get_template("terms.md").render(context)
+        if facts.terms.restrictions and terms not in body:
+            body += "\n\n" + environment().get_template("license.md").render(context)
     return _front_matter(facts.metadata, card.tags) + body
 
 
@@ -63,11 +66,13 @@ def render_overview(
     alike: dict[str, list[str]] = {}
     for summary in ordered:
         alike.setdefault(summary.origins, []).append(summary.tag)
-    lineages = [(tags, manifest_of(tags[0])) for tags in alike.values()]
-    variants, first = [RowFacts(summary) for summary in ordered], Facts(lineages[0][1], repo_id)
+    lineages = [(tags, Facts(manifest_of(tags[0]), repo_id)) for tags in alike.values()]
+    # The Hub shows one licence for the repository, which must not be the freest of its variants'.
+    first = max((facts for _, facts in lineages), key=lambda facts: len(facts.terms.restrictions))
+    variants = [RowFacts(summary) for summary in ordered]
     context = {"variants": variants, "lineages": lineages, "facts": first, "manifest": first.manifest}
     body = (
         environment().get_template("overview.md").render(context, repo_id=repo_id, aliases=names, **_HELPERS)
     )
-    tags = [word for row in variants for word in (row.summary.variant.precision, row.target.name)]
+    tags = [tag for row in variants for tag in row.tags]
     return _front_matter(first.metadata, tags) + body

@@ -7,7 +7,9 @@ from publisher.artifact.equal_files import distinct_size
 from publisher.artifact.manifest import GRAPH_FILES, CheckResult, Manifest, Origin, Port
 from publisher.artifact.summary import STAND_IN, Summary
 from publisher.artifact.tasks import own_task, pipelines_for, task_obstacle
+from publisher.artifact.terms import Terms, license_name_of, origins_of
 from publisher.families.components import control_names, with_role
+from publisher.families.family import Family
 from publisher.families.known import FAMILIES, PIPELINES
 from publisher.recipe.vocabulary import LICENSES
 from publisher.targets.providers import TARGETS
@@ -29,6 +31,10 @@ def describe_origin(origin: Origin) -> Markdown:
     if not origin.revision and not origin.sha256:
         pins["fingerprint"] = origin.fingerprint
     return Markdown(", ".join([*parts, *(f"{name} {code(pin)}" for name, pin in pins.items() if pin)]))
+
+
+def describe_license(name: str, url: str | None) -> Markdown:
+    return link(code(name), url) if url else code(name)
 
 
 def describe_port(port: Port) -> Markdown:
@@ -64,6 +70,22 @@ class RowFacts:
         return self.summary.variant.format in GRAPH_FILES
 
     @property
+    def weights(self) -> list[str]:
+        """The formats of the weights that it stores in blocks."""
+        stated = self.summary.variant.further_settings.get("weights")
+        formats = stated.values() if isinstance(stated, dict) else [stated]
+        return sorted({str(each) for each in formats if each not in (None, "float")})
+
+    @property
+    def precision(self) -> str:
+        weights = f" with {' and '.join(self.weights)} weights" if self.weights else ""
+        return self.summary.variant.precision + weights
+
+    @property
+    def tags(self) -> list[str]:
+        return [self.summary.variant.precision, *self.weights, self.target.name]
+
+    @property
     def shapes(self) -> str:
         if self.summary.repacked:
             return "as the original export allows"
@@ -85,6 +107,20 @@ class Facts(RowFacts):
     def __init__(self, manifest: Manifest, repo_id: str | None) -> None:
         super().__init__(Summary.of(manifest))
         self.manifest, self.repo_id = manifest, repo_id
+        self.pipelines, self.terms = pipelines_for(manifest), Terms.of(manifest)
+
+    @property
+    def weights(self) -> list[str]:
+        return sorted({record.weights for record in self.manifest.components.values() if record.weights})
+
+    @property
+    def matches_flow(self) -> bool:
+        return bool(self.pipelines and self.pipelines.matches_flow)
+
+    @property
+    def side_step(self) -> int:
+        """What a picture's sides are multiples of. A transformer takes two by two latents as one token."""
+        return 16 if self.matches_flow else 8
 
     @property
     def reference(self) -> str:
@@ -94,7 +130,7 @@ class Facts(RowFacts):
     @property
     def title(self) -> str:
         if self.manifest.pipeline is None:
-            return "A Stable Diffusion VAE"
+            return "A VAE for diffusion models"
         family = FAMILIES.get(self.manifest.family or "")
         return f"A {family.title if family else 'Stable Diffusion'} model"
 
@@ -141,6 +177,13 @@ class Facts(RowFacts):
         return {name: value for name, value in arguments.items() if value is not None}
 
     @property
+    def foreign_arguments(self) -> dict[str, object]:
+        """What other loaders need beyond those, since they would pad the prompt to another length."""
+        family = FAMILIES.get(self.manifest.family or "")
+        is_needed = family and family.card_prompt_length
+        return {"max_sequence_length": family.long_prompt_length} if family and is_needed else {}
+
+    @property
     def options(self) -> dict[str, str]:
         """The same for `publisher generate`, which would use them anyway: they show what to vary."""
         names = {"num_inference_steps": "steps", "guidance_scale": "guidance"}
@@ -153,6 +196,10 @@ class Facts(RowFacts):
     @property
     def checks(self) -> dict[str, CheckResult]:
         return {name: record.check for name, record in self.manifest.components.items() if record.check}
+
+    @property
+    def has_losses(self) -> bool:
+        return any(check.loss is not None for check in self.checks.values())
 
     @property
     def example(self) -> tuple[str, dict[str, tuple[list[int], str]]]:
@@ -173,13 +220,38 @@ class Facts(RowFacts):
             path for path in self.manifest.files if path.upper().startswith(("LICENSE", "LICENCE", "NOTICE"))
         ]
 
+    @property
+    def license_link(self) -> str | None:
+        same = (each for each in self.terms.families if license_name_of(each) == self.terms.license)
+        return self.manifest.license_link or next((each.license_link for each in same), None)
+
+    @property
+    def further_licenses(self) -> list[tuple[Family, str]]:
+        """The official models in it whose licence is not the recipe's, each with that licence's name."""
+        names = ((family, license_name_of(family)) for family in self.terms.families)
+        return [(family, name) for family, name in names if name != self.terms.license]
+
+    @property
+    def _license_fields(self) -> dict[str, object]:
+        """A recipe cannot lift the terms of its family's own licence, so the Hub is told of those."""
+        family, manifest = self.terms.own_family, self.manifest
+        binding = family if family and family.license_name else None
+        is_stricter = binding and not binding.is_non_commercial and self.terms.non_commercial_licenses
+        stated = manifest if binding is None or is_stricter else binding
+        fields = {
+            "license": stated.license if stated.license in LICENSES else "other",
+            "license_name": stated.license_name,
+            "license_link": stated.license_link,
+        }
+        return {name: value for name, value in fields.items() if value}
+
     @cached_property
     def license_text(self) -> str:
         """The OpenRAIL licences must go along with the weights, and most sources hold no copy of them."""
         year = 2022 if (self.manifest.family or "").startswith("sd21") else 2023
-        name = {"creativeml-openrail-m": "openrail-m-2022", "openrail++": f"openrail++-{year}"}.get(
-            self.manifest.license
-        )
+        texts = {"creativeml-openrail-m": "openrail-m-2022", "openrail++": f"openrail++-{year}"}
+        licenses = (self.manifest.license, *(family.license for family in self.terms.families))
+        name = next((texts[each] for each in licenses if each in texts), None)
         return (TEMPLATES / "licenses" / f"{name}.txt").read_text(encoding="utf-8") if name else ""
 
     @property
@@ -192,18 +264,13 @@ class Facts(RowFacts):
         """The card's front matter, in the terms that the Hub validates."""
         manifest, lineage = self.manifest, self.manifest.lineage
         library = "openvino" if self.is_ir else "onnx"
-        tags = [library, (pipelines_for(manifest) or PIPELINES[0]).hub_tag]
-        tags += ["controlnet"] * bool(self.controls)
+        family = self.terms.own_family
+        pipelines = self.pipelines or (family.architecture.pipelines if family else PIPELINES[0])
+        tags = [library, pipelines.hub_tag] + ["controlnet"] * bool(self.controls)
         tags += ["vae"] * (manifest.pipeline is None) + ["inpainting"] * (self.task == "inpainting")
-        metadata: dict[str, object] = {
-            "license": manifest.license if manifest.license in LICENSES else "other"
-        }
-        metadata |= manifest.model_dump(include={"license_name", "license_link"}, exclude_none=True)
-        merged = (*(lora.origin for lora in lineage.loras), *(each.origin for each in lineage.embeddings))
-        added = [
-            origin for origin in (lineage.unet, lineage.vae, *lineage.controlnets.values(), *merged) if origin
-        ]
-        bases = [origin.name for origin in (lineage.source, *added) if origin.kind == "repo"]
+        metadata = self._license_fields
+        _, *added = origins = origins_of(lineage)
+        bases = [origin.name for origin in origins if origin.kind == "repo"]
         is_listed = lineage.source.kind == "repo"
         if not is_listed and manifest.family in FAMILIES:
             # The Hub knows only the model that it was tuned from, and it is no merge of that with the others.
@@ -215,5 +282,5 @@ class Facts(RowFacts):
             metadata["pipeline_tag"] = "text-to-image" if self.task == "text-to-image" else "image-to-image"
         return metadata | {
             "library_name": library,
-            "tags": [*tags, manifest.variant.precision, self.target.name],
+            "tags": [*tags, *self.tags],
         }

@@ -7,6 +7,7 @@ from publisher.artifact.manifest import LICENSE_FIELDS, Manifest, Record, Varian
 from publisher.cache import key_of
 
 STAND_IN = "the CPU as a stand-in"
+_ORIGIN_FIELDS = {"lineage", "notes", "gated", *LICENSE_FIELDS}
 
 
 class Summary(Record):
@@ -36,5 +37,5 @@ class Summary(Record):
             minimum_onnxruntime=manifest.minimum_onnxruntime,
             repacked=manifest.repacked,
             checked_on=tuple(sorted({check.provider if check.native else STAND_IN for check in checks})),
-            origins=key_of(manifest.model_dump(mode="json", include={"lineage", "notes", *LICENSE_FIELDS})),
+            origins=key_of(manifest.model_dump(mode="json", include=_ORIGIN_FIELDS)),
         )

@@ -57,6 +57,8 @@ def command(subject: str, source: str | None, card: bool, as_json: bool) -> None
 
 
 def _show(manifest: "Manifest", published: dict[str, object]) -> None:
+    from publisher.artifact.terms import Terms
+
     variant, origin = manifest.variant, manifest.lineage.source
     settings = [f"{variant.size[0]}x{variant.size[1]}"] if variant.size else []
     settings += [f"batch {variant.batch}"] if variant.batch else []
@@ -70,21 +72,22 @@ def _show(manifest: "Manifest", published: dict[str, object]) -> None:
         ),
         "onnxruntime": manifest.minimum_onnxruntime and f"{manifest.minimum_onnxruntime} or newer",
         "source": " ".join(filter(None, (origin.name, origin.file, origin.revision))),
-        "vae": manifest.lineage.vae and manifest.lineage.vae.name,
+        **{name: each.file or each.name for name, each in manifest.lineage.swaps.items()},
         "controlnets": ", ".join(
             f"{name}: {each.file or each.name}" for name, each in manifest.lineage.controlnets.items()
         ),
         "loras": ", ".join(
             f"{lora.origin.file or lora.origin.name} x {lora.scale}" for lora in manifest.lineage.loras
         ),
-        "licence": manifest.license,
+        "licence": manifest.license_name or manifest.license,
+        "restrictions": "; ".join(Terms.of(manifest).restrictions),
         "tools": ", ".join(f"{name} {version}" for name, version in manifest.tools.items()),
     }
-    echo("\n".join(f"{name:<12} {value}" for name, value in facts.items() if value) + "\n")
+    echo("\n".join(f"{name:<14} {value}" for name, value in facts.items() if value) + "\n")
     rows = [
         (
             name,
-            component.precision,
+            component.precision + (f", {component.weights} weights" if component.weights else ""),
             format_size(sum(one.size for path, one in manifest.files.items() if path.startswith(f"{name}/"))),
             f"{component.check.relative_error:.1e} on {component.check.provider}"
             if component.check

@@ -11,6 +11,7 @@ from publisher.artifact.documents import CARD, LEDGER
 from publisher.artifact.equal_files import paths_by_content
 from publisher.artifact.ledger import NAMESPACE_MARK
 from publisher.artifact.signing import RequiredSigner
+from publisher.artifact.terms import Terms
 from publisher.artifact.verification import refuse, unsafe_graphs
 from publisher.cache import cache_area, entry_lock, key_of
 from publisher.cache_leases import Lease, hold
@@ -21,6 +22,7 @@ from publisher.registry.reference import Destination, open_registry, release_tag
 from publisher.registry.releases import Offer, release
 from publisher.registry.repository import Repository, Snapshot, locate
 from publisher.registry.transfer import compare_tree, fetch, stream_of
+from publisher.registry.visibility import require_choice
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,9 @@ def copy(
         require_free_name(mirror, snapshot.tag, None)
         if signer:
             signer.check(snapshot.documents(), snapshot)
+    if not public:
+        terms = [Terms.of(one.manifest) for one in snapshots if _foreseen(one, mirror).status == "planned"]
+        require_choice(mirror, terms, "publisher copy --public")
     if dry_run:
         return [_foreseen(snapshot, mirror) for snapshot in snapshots]
     mirror.registry.prepare(mirror.model, public)

@@ -118,6 +118,14 @@ class HubRegistry(Registry):
         except RegistryError:
             return None
 
+    def is_public(self, model: str) -> bool:
+        repo = self.repo_id(model)
+        try:
+            return not call(f"read {repo}", lambda: self._api.model_info(repo)).private
+        except (MissingRepositoryError, RefusedError):
+            # A token for one repository may not use that route.
+            return self.refs(model) is not None
+
     def prepare(self, model: str, public: bool) -> None:
         repo = self.repo_id(model)
         if self.refs(model) is None:

@@ -87,6 +87,10 @@ class Registry(ABC):
         """Whether the user has ruled out contact with it."""
         return False
 
+    def is_public(self, model: str) -> bool:
+        """Whether the repository exists and anyone may see it. True where that cannot be ruled out."""
+        return False
+
     def each(self, read: Callable[[T], U], items: Iterable[T]) -> list[U]:
         """`map`, for reads that may overlap."""
         return [read(item) for item in items]

@@ -19,10 +19,12 @@ from publisher.artifact.manifest import (
     Origin,
     Port,
     SampleRecord,
+    VariantRecord,
 )
 from publisher.artifact.summary import Summary
 from publisher.cli.main import main
 from publisher.errors import RecipeError
+from publisher.families.known import FAMILIES
 from publisher.recipe.spec import Card, Sample, Variant
 from publisher.targets.providers import TARGETS
 from tests.bundles import make_bundle
@@ -282,3 +284,61 @@ def test_the_snippets_of_a_folders_card_run(tiny, family, variant, headings, tmp
     mask().save("mask.png")
     for heading in headings:
         run_snippets((folder / "README.md").read_text("utf-8"), heading)
+
+
+DEV = FAMILIES["flux1-dev"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"family": DEV.name, "pipeline": "FluxPipeline"},
+        {
+            "family": None,
+            "pipeline": None,
+            "lineage": Lineage(source=REPO.model_copy(update={"name": DEV.repo})),
+        },
+    ],
+    ids=["fine-tune", "lone VAE"],
+)
+def test_a_freer_licence_in_the_recipe_does_not_hide_the_familys(fields, tmp_path):
+    (tmp_path / "card.md").write_text("Ours alone")
+    claimed = manifest(license="apache-2.0", **fields)
+    for card in (
+        render_card(claimed, Card()),
+        render_card(claimed, Card(template=tmp_path / "card.md")),
+        overview_of([manifest(tag="a-free-one"), claimed], "acme/demo", {}),
+    ):
+        data, text = ModelCard(card).data, ModelCard(card).text
+        assert (data.license, data.license_name, data.license_link) == (
+            "other",
+            DEV.license_name,
+            DEV.license_link,
+        )
+        assert "flux" in data.tags
+        assert f"]({DEV.license_link}) apply too" in text
+        assert "**Not for commercial use**" in text
+        assert f"**Gated source:** [{DEV.repo}]" in text
+
+
+def test_a_card_names_a_gated_part_and_the_familys_use_restrictions():
+    card = render_card(manifest(lineage=Lineage(source=FILE, text_encoder=REPO), gated=["acme/base"]), Card())
+    assert "| Terms | **gated source**" in card
+    assert "- `text_encoder` comes from [acme/base]" in card
+    assert "`creativeml-openrail-m` apply too" in card
+    assert "To provide medical advice" in card
+    assert "Gated" not in render_card(manifest(), Card())
+
+
+def test_weights_in_blocks_come_with_their_loss():
+    (record,) = component(True, weights="int4").values()
+    check = record.check.model_copy(update={"loss": 0.087, "loss_limit": 0.4})
+    described = manifest(
+        variant=VariantRecord(weights={"unet": "int4", "text_encoder": "float"}),
+        components={"unet": record.model_copy(update={"check": check})},
+    )
+    card = render_card(described, Card())
+    assert "| `unet` | int4 | 0.087 | 0.4 |" in card
+    for each in (card, overview_of([described], None, {})):
+        assert "fp32 with int4 weights" in each
+        assert "int4" in ModelCard(each).data.tags
