@@ -43,8 +43,10 @@ rebuild_option = click.option(
 
 # public: bool
 public_option = click.option(
-    "--public", is_flag=True, help="Make new Hub repositories public. Existing ones stay as they are. A non-commercial or gated "
- "model goes into a public repository only if it is also named."
+    "--public",
+    is_flag=True,
+    help="Make new Hub repositories public. Existing ones stay as they are. A non-commercial or gated "
+    "model goes into a public repository only if it is also named.",
 )
 
 # replace_card: bool

@@ -29,6 +29,9 @@ def read(file):
     contents = read_weights(local_place(file))
     arrays = {name: tensor.read() for name, tensor in contents.tensors.items()}
     assert all(array.shape == contents.tensors[name].shape for name, array in arrays.items())
+    for name, tensor in contents.tensors.items():
+        if tensor.rows and tensor.shape[0] > 40:
+            assert np.array_equal(tensor.rows(3, 40).read(), arrays[name][3:40], equal_nan=True)
     return arrays
 
 
@@ -90,6 +93,7 @@ def test_a_weight_in_scaled_fp8_is_read_times_its_scale(
     arrays, contents = read(file), read_weights(local_place(file))
     assert arrays.keys() == {"m.a.weight", *plain}
     assert np.array_equal(arrays["m.a.weight"], expected)
+    assert np.array_equal(contents.tensors["m.a.weight"].rows(30, 35).read(), expected[30:35])
     assert np.linalg.norm(expected - WEIGHT.numpy()) < 0.06 * WEIGHT.norm()
     assert "a.safetensors is itself quantized (scaled fp8)" in contents.notes[0]
 

@@ -1,18 +1,17 @@
 """Merging LoRAs into a network's weights as each tensor is read."""
 
-import math
-from collections.abc import Collection
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from publisher.arrays import Array
 from publisher.cache import key_of
-from publisher.checkpoint import Network, StoredTensor
-from publisher.errors import SourceError
-from publisher.networks.tensor_views import with_prefix_replaced
-from publisher.networks.unet.tensor_names import unet_prefixes
-from publisher.sources.formats.lora_file import LoraFile, Module, flattened
+from publisher.checkpoint import Network, StoredTensor, Tensors
+from publisher.schedulers import Config
+from publisher.sources.changes.lora_targets import Target, targets_of
+from publisher.sources.formats.lora_file import LoraFile
 from publisher.sources.locations import model_files
 
 # In smaller blocks, most of the time goes to BLAS threads waiting for each other.
@@ -22,100 +21,72 @@ _TINY = 1e-30
 
 
 @dataclass(frozen=True)
-class _Merged:
-    """`changes` are modules, each with its LoRA's scale."""
+class _Merge:
+    """One module of a LoRA at its scale. `bases` are the weights that it changes, as they were before."""
 
-    base: StoredTensor
-    changes: tuple[tuple[Module, float], ...]
+    target: Target
+    scale: float
+    bases: Tensors
 
-    def read(self) -> Array:
+    def read(self, name: str) -> Array:
         """In float64, where float32 products would differ between CPUs; by rows, to bound the memory."""
-        weight = self.base.read().astype(np.float32, copy=False).reshape(self.base.shape[0], -1)
-        step = max(1, _BLOCK_ELEMENTS // weight.shape[1])
-        blocks = [slice(start, start + step) for start in range(0, len(weight), step)]
-        for module, scale in self.changes:
-            if module.magnitude is None:
-                rows = module.update.rows()
-                for block in blocks:
-                    change = rows(block)
-                    weight[block] += np.multiply(change, module.gain * scale, out=change)
-            else:
-                _merge_dora(weight, self.base.shape[1], module, scale, blocks)
-        return weight.reshape(self.base.shape)
+        module, weight = self.target.module, self._base(name)
+        if module.magnitude is None:
+            for block, change in self._changes(name, weight):
+                weight[block] += np.multiply(change, module.gain * self.scale, out=change)
+        else:
+            self._merge_dora(name, weight, module.magnitude.read().astype(np.float64).reshape(-1))
+        return weight.reshape(self.bases[name].shape)
 
+    def _base(self, name: str) -> Array:
+        """As the rows, the inputs, and a convolution's kernel."""
+        base = self.bases[name]
+        return base.read().astype(np.float32, copy=False).reshape(*base.shape[:2], -1)
 
-def _merge_dora(weight: Array, inputs: int, module: Module, scale: float, blocks: list[slice]) -> None:
-    """Move the weight `scale` of the way to the changed weight with the DoRA's norms."""
-    assert module.magnitude is not None
-    rows, magnitude = module.update.rows(), module.magnitude.read().astype(np.float64).reshape(-1)
+    def _changes(self, name: str, weight: Array) -> Iterator[tuple[slice, Array]]:
+        rows, own = self.target.module.update.rows(), self.target.rows[name]
+        step = max(1, _BLOCK_ELEMENTS // weight[0].size)
+        for block in (slice(start, start + step) for start in range(0, len(weight), step)):
+            yield block, rows(own[block]).reshape(weight[block].shape)
 
-    def changed(block: slice) -> Array:
-        return (weight[block] + module.gain * rows(block)).reshape(len(weight[block]), inputs, -1)
+    def _changed(self, name: str, weight: Array) -> Iterator[tuple[slice, Array]]:
+        for block, change in self._changes(name, weight):
+            yield block, weight[block] + self.target.module.gain * change
 
-    if module.by_input:
-        squares = sum(np.square(changed(block)).sum((0, 2)) for block in blocks)
-        factors = np.broadcast_to((magnitude / np.sqrt(squares + _TINY))[:, None], (len(weight), inputs, 1))
-    else:
-        squares = np.concatenate([np.square(changed(block)).sum((1, 2)) for block in blocks])
-        factors = (magnitude / np.sqrt(squares + _TINY))[:, None, None]
-    for block in blocks:
-        weight[block] += scale * (
-            (changed(block) * factors[block]).reshape(weight[block].shape) - weight[block]
-        )
-
-
-def _weights_by_spelling(name: str, network: Network) -> dict[str, str]:
-    """kohya names an SDXL UNet's modules as the original code does, and the rest as diffusers does."""
-    originals = {new: old for old, new in unet_prefixes(network.config).items()} if name == "unet" else {}
-    weights = {}
-    for key, tensor in network.tensors.items():
-        if key.endswith(".weight") and len(tensor.shape) > 1 and all(tensor.shape):
-            module = key.removesuffix(".weight")
-            weights[flattened(module)] = key
-            weights[flattened(with_prefix_replaced(module, originals))] = key
-    return weights
-
-
-def _fits(module: Module, shape: tuple[int, ...]) -> bool:
-    norms = module.magnitude and math.prod(module.magnitude.shape)
-    return module.update.shape == (shape[0], math.prod(shape[1:])) and norms in (None, shape[module.by_input])
+    def _merge_dora(self, name: str, weight: Array, magnitude: Array) -> None:
+        """Move the weight `scale` of the way to the changed weight with the DoRA's norms."""
+        by_input = None
+        if self.target.module.by_input:
+            # An input's norm is over all the parts of a fused weight.
+            squares = sum(
+                np.square(changed).sum((0, 2))
+                for part in self.bases
+                for _, changed in self._changed(part, weight if part == name else self._base(part))
+            )
+            by_input = (magnitude / np.sqrt(squares + _TINY))[:, None]
+        for block, changed in self._changed(name, weight):
+            factors = by_input
+            if factors is None:
+                norms = np.sqrt(np.square(changed).sum((1, 2)) + _TINY)
+                factors = (magnitude[self.target.rows[name][block]] / norms)[:, None, None]
+            weight[block] += self.scale * (changed * factors - weight[block])
 
 
 def with_loras(
-    networks: dict[str, Network], loras: list[tuple[LoraFile, float]], available: Collection[str]
+    networks: dict[str, Network], loras: list[tuple[LoraFile, float]], configs: Mapping[str, Config]
 ) -> dict[str, Network]:
-    """`available` names all the source's networks; what a LoRA has for those not being built is skipped."""
-    spellings = {name: _weights_by_spelling(name, network) for name, network in networks.items()}
-    changes: dict[str, dict[str, list[tuple[Module, float]]]] = {name: {} for name in networks}
-    applied: dict[str, list[tuple[list[str], float]]] = {name: [] for name in networks}
-    for lora, scale in loras:
-        wanted = [each for each in lora.modules if each.network in networks or each.network not in available]
-        keys = [spellings.get(each.network, {}).get(flattened(each.name)) for each in wanted]
-        if unmatched := [module.key for module, key in zip(wanted, keys, strict=True) if key is None]:
-            raise SourceError(
-                f"{lora.place} does not fit the source: {len(unmatched)} of its {len(wanted)} modules match "
-                f"nothing, such as {unmatched[0]}. It was probably trained for another family."
-            )
-        for module, key in zip(wanted, filter(None, keys), strict=True):
-            shape = networks[module.network].tensors[key].shape
-            if not _fits(module, shape):
-                raise SourceError(
-                    f"{lora.place} does not fit the source: {module.key} has a change of shape "
-                    f"{module.update.shape} for a weight of shape {shape}. It was probably trained for "
-                    "another family."
-                )
-            changes[module.network].setdefault(key, []).append((module, scale))
-        for name in {module.network for module in wanted}:
-            applied[name].append(
-                ([file.fingerprint() for file in model_files.files_used(lora.place, ())], scale)
-            )
-
+    """`configs` are those of all the source's networks, built or not."""
     merged = dict(networks)
-    for name, network in networks.items():
-        if changes[name]:
-            tensors = dict(network.tensors)
-            for key, modules in changes[name].items():
-                tensors[key] = StoredTensor(tensors[key].shape, _Merged(tensors[key], (*modules,)).read)
-            fingerprint = key_of(network.fingerprint, applied[name])
-            merged[name] = replace(network, tensors=tensors, fingerprint=fingerprint)
+    for lora, scale in loras:
+        targets = targets_of(lora, networks, configs)
+        files = [file.fingerprint() for file in model_files.files_used(lora.place, ())]
+        for slot in {target.network for target in targets}:
+            network, tensors = merged[slot], dict(merged[slot].tensors)
+            for target in (each for each in targets if each.network == slot):
+                merge = _Merge(target, scale, {name: tensors[name] for name in target.rows})
+                for name, base in merge.bases.items():
+                    tensors[name] = StoredTensor(base.shape, partial(merge.read, name))
+            merged[slot] = replace(
+                network, tensors=tensors, fingerprint=key_of(network.fingerprint, files, scale)
+            )
     return merged

@@ -6,8 +6,8 @@ reader makes arrays for each word of a tokenizer, which takes seconds, and trust
 
 import math
 import struct
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -46,6 +46,18 @@ class _QuantizedExtent(Extent):
     @property
     def quantization(self) -> str:
         return self.dtype
+
+    @property
+    def row_size(self) -> int | None:
+        count, size = self.stored_shape
+        is_whole = len(self.shape) > 1 and count and count % self.shape[0] == 0
+        return count // self.shape[0] * size if is_whole else None
+
+    def rows(self, start: int, stop: int) -> Self:
+        count, size = self.stored_shape
+        return replace(
+            super().rows(start, stop), stored_shape=(count // self.shape[0] * (stop - start), size)
+        )
 
     def _read(self) -> Array:
         return self.read_bytes(math.prod(self.stored_shape)).reshape(self.stored_shape)

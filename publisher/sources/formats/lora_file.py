@@ -1,4 +1,4 @@
-"""A LoRA, LoHa, LoKr or DoRA file by module, as kohya, LyCORIS, PEFT and diffusers save them."""
+"""A LoRA, LoHa, LoKr or DoRA file by module, as trainers, ComfyUI, PEFT and diffusers save them."""
 
 import math
 import re
@@ -8,6 +8,7 @@ from typing import Any
 from publisher import events
 from publisher.checkpoint import StoredTensor
 from publisher.errors import SourceError
+from publisher.families.components import role_of
 from publisher.sources.formats.description import (
     Description,
     describe_markers,
@@ -39,17 +40,25 @@ _PARTS = {
 _PART = re.compile(r"\.(?:" + "|".join(f"(?P<{name}>{pattern})" for name, pattern in _PARTS.items()) + ")$")
 # Training starts with these at zero, and a module that it never reached stays so.
 _MAY_BE_ZERO = re.compile(r"lora_B|up\.weight$|hada_|lokr_")
+# The network that each prefix names. Most trainers call any denoiser a UNet.
 _NETWORKS = {
-    "lora_unet_": "unet",
-    "lora_te_": "text_encoder",
-    "lora_te1_": "text_encoder",
-    "lora_te2_": "text_encoder_2",
-    "lycoris_": "unet",
-    "unet.": "unet",
-    "text_encoder.": "text_encoder",
-    "text_encoder_2.": "text_encoder_2",
-    "diffusion_model.": "unet",
-    "model.diffusion_model.": "unet",
+    **dict.fromkeys(
+        ("lora_unet_", "lycoris_", "unet.", "diffusion_model.", "model.diffusion_model."), "unet"
+    ),
+    **dict.fromkeys(("lora_transformer_", "transformer."), "transformer"),
+    **dict.fromkeys(("lora_te_", "lora_te1_", "text_encoder."), "text_encoder"),
+    **dict.fromkeys(("lora_te2_", "text_encoder_2.", "text_encoders.clip_g.transformer."), "text_encoder_2"),
+    **dict.fromkeys(("lora_te3_", "text_encoder_3.", "text_encoders.t5xxl.transformer."), "text_encoder_3"),
+    **{f"text_encoders.{name}.transformer.": "text_encoder" for name in ("clip_l", "qwen3_4b", "qwen3_8b")},
+}
+# The modules of CLIP, T5 and Qwen3, as PEFT saves them with no prefix.
+_TEXT_MODULE = re.compile(r"text_model\.|encoder\.|(model\.)?layers\.\d+\.(self_attn|mlp)\.")
+# XLabs keeps FLUX.1's factors in attention processors.
+_XLABS = {
+    r"(double_blocks\.\d+)\.processor\.(qkv|proj)_lora1": r"\1.img_attn.\2",
+    r"(double_blocks\.\d+)\.processor\.(qkv|proj)_lora2": r"\1.txt_attn.\2",
+    r"single_blocks\.(\d+)\.processor\.qkv_lora": r"single_transformer_blocks.\1.attn.to_qkv",
+    r"(single_blocks\.\d+)\.processor\.proj_lora": r"\1.linear2",
 }
 _UNSUPPORTED = {
     r"\.oft_": "OFT",
@@ -64,6 +73,7 @@ _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 class Module:
     """The change to one weight is `gain` times `update`. `key` is the module as the file names it.
 
+    `network` is the one that the file names, which may be another slot in the source.
     With a `magnitude`, which makes it a DoRA, the changed weight is then scaled to those norms. There is one
     for each output, or if `by_input` for each input.
     """
@@ -87,7 +97,7 @@ class LoraFile:
 
 def flattened(module: str) -> str:
     """kohya's spelling of a module, to which every other can be reduced."""
-    return module.replace(".", "_").removeprefix("text_model_")
+    return module.replace(".", "_").removeprefix("text_model_").removeprefix("model_")
 
 
 def _target_of(key: str) -> tuple[str, str]:
@@ -95,13 +105,13 @@ def _target_of(key: str) -> tuple[str, str]:
     module = key.removeprefix("base_model.model.")
     prefix = next((prefix for prefix in _NETWORKS if module.startswith(prefix)), "")
     module = module.removeprefix(prefix).removeprefix("base_model.model.")
-    network = _NETWORKS.get(prefix) or (
-        "text_encoder" if module.startswith(("text_model.", "encoder.")) else "unet"
-    )
+    network = _NETWORKS.get(prefix) or ("text_encoder" if _TEXT_MODULE.match(module) else "unet")
+    for pattern, plain in _XLABS.items() if ".processor." in module else ():
+        module = re.sub(pattern, plain, module)
     # Before PEFT, diffusers kept the factors in attention processors, as `to_q_lora` and so on.
     module = module.replace(".processor.", ".").removesuffix("_lora")
-    if network == "unet":
-        return network, re.sub(r"\.to_out$", ".to_out.0", module)
+    if role_of(network) == "denoiser":
+        return network, module
     return network, re.sub(r"\.to_(q|k|v|out)$", r".\1_proj", module)
 
 
@@ -140,7 +150,11 @@ def read_lora(place: Place) -> LoraFile:
         raise SourceError(
             f"{place} has {len(strays)} tensors that are no part of a LoRA, such as {strays[0]}."
         )
-    settings = _settings(place, contents.metadata, has_alphas=any("alpha" in each for each in parts.values()))
+    metadata = dict(contents.metadata)
+    if any(".lora_A." in name for name in contents.tensors):
+        # The tools that give a kohya file these names multiply its alpha in, and keep its metadata.
+        metadata.pop("ss_network_alpha", None)
+    settings = _settings(place, metadata, has_alphas=any("alpha" in each for each in parts.values()))
     modules = [_module(place, key, each, settings) for key, each in parts.items()]
     if not bundled and not any(
         each.magnitude or (each.gain and not each.update.is_zero()) for each in modules

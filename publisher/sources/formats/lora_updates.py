@@ -11,7 +11,7 @@ from publisher.arrays import Array
 from publisher.checkpoint import StoredTensor
 
 # Gives some rows of the change as a new array, so that the whole of it is never held in float64.
-Rows = Callable[[slice], Array]
+Rows = Callable[[slice | Array], Array]
 
 
 def _read(tensor: StoredTensor) -> Array:
@@ -132,7 +132,7 @@ class Kronecker(_Pair):
     def rows(self) -> Rows:
         first, second = (each.rows()(slice(None)) for each in (self.first, self.second))
 
-        def some(wanted: slice) -> Array:
+        def some(wanted: slice | Array) -> Array:
             outer, inner = np.divmod(np.arange(len(first) * len(second))[wanted], len(second))
             return (first[outer, :, None] * second[inner, None, :]).reshape(len(outer), -1)
 

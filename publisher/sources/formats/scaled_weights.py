@@ -8,13 +8,12 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
 from publisher.arrays import Array
-from publisher.checkpoint import StoredTensor
 from publisher.sources.formats.tensors import Extent, Header, WeightsFile, widened_fp8
 
 _SCALE = re.compile(r"(.+)\.(?:scale_weight|weight_scale|weight_scale_inv)")
@@ -32,36 +31,50 @@ _OTHER_METHODS = {
     r"\.(pre_quant_scale|(weight_)?zero_point|svd_up)$": "a method that needs more than a scale",
 }
 _LONGEST_FORMAT = 4096
+_MOST_ROWS = 2**24
 
 
 @dataclass(frozen=True, kw_only=True)
 class _ScaledExtent(Extent):
-    """`grid` is the rows and columns of `scale`, each value of which is for one block of the weight."""
+    """`grid` is the rows and columns of `scale`, each value of which is for one block of the weight.
+
+    `weight` may be only some of the rows, and `scale_rows` has the row of `scale` for each of them.
+    """
 
     weight: Extent
     scale: Extent
     grid: tuple[int, int]
+    scale_rows: Array
 
     @property
     def quantization(self) -> str | None:
         return self.weight.quantization and f"scaled {self.weight.quantization}"
 
-    def stored(self) -> StoredTensor:
-        return StoredTensor(self.shape, self.read)
+    @property
+    def row_size(self) -> int | None:
+        return self.weight.row_size
+
+    def rows(self, start: int, stop: int) -> Self:
+        part = self.weight.rows(start, stop)
+        return replace(self, shape=part.shape, weight=part, scale_rows=self.scale_rows[start:stop])
+
+    @property
+    def _is_mappable(self) -> bool:
+        return False
 
     def _read(self) -> Array:
         return self.weight._read()
 
     def _decoded(self, stored: Array) -> Array:
-        scale, (rows, columns) = self.scale.read().astype(np.float32), self.grid
+        scale = self.scale.read().astype(np.float32).reshape(self.grid)
         if not np.isfinite(scale).all() or (not scale.any() and stored.view(np.uint8).any()):
             raise self.file.damaged(f"{self.scale.name} is zero or not a number")
         is_fp8 = self.dtype.startswith("F8")
         values = (
             widened_fp8(stored, np.float32) if is_fp8 else self.weight._decoded(stored).astype(np.float32)
         )
-        blocks = values.reshape(rows, self.shape[0] // rows, columns, -1)
-        blocks *= scale.reshape(rows, 1, columns, 1)
+        blocks = values.reshape(self.shape[0], self.grid[1], -1)
+        blocks *= scale[self.scale_rows, :, None]
         return values
 
 
@@ -151,12 +164,13 @@ def _scaled(weight: Extent, scale: Extent) -> Extent:
         weight=weight,
         scale=scale,
         grid=grid,
+        scale_rows=np.arange(weight.shape[0]) // (weight.shape[0] // grid[0]),
     )
 
 
 def _grid(weight: tuple[int, ...], scale: tuple[int, ...]) -> tuple[int, int] | None:
     """A scale is for the whole weight, for each row, or for blocks whose sides are powers of two."""
-    if not weight or 0 in (*weight, *scale) or math.prod(scale[2:]) > 1:
+    if not weight or weight[0] > _MOST_ROWS or 0 in (*weight, *scale) or math.prod(scale[2:]) > 1:
         return None
     rows, columns = (*scale, 1, 1)[:2]
     if len(scale) == 1 and rows not in (1, weight[0]):

@@ -4,10 +4,10 @@ import math
 import re
 import zipfile
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os import fstat
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 import ml_dtypes
 import numpy as np
@@ -110,9 +110,29 @@ class Extent:
         return "fp8" if self.dtype.startswith("F8") else None
 
     def stored(self) -> StoredTensor:
+        def rows(start: int, stop: int) -> StoredTensor:
+            return self.rows(start, stop).stored()
+
+        return StoredTensor(
+            self.shape, self.read, self._map if self._is_mappable else None, rows if self.row_size else None
+        )
+
+    @property
+    def row_size(self) -> int | None:
+        """The bytes of each row, if rows can be read by themselves."""
+        is_plain = self.dtype in DTYPES and self.strides is None and len(self.shape) > 1
+        return math.prod(self.shape[1:]) * DTYPES[self.dtype].itemsize if is_plain else None
+
+    def rows(self, start: int, stop: int) -> Self:
+        assert self.row_size
+        return replace(
+            self, shape=(stop - start, *self.shape[1:]), offset=self.offset + start * self.row_size
+        )
+
+    @property
+    def _is_mappable(self) -> bool:
         is_plain = self.dtype in ("F32", "F16", "BF16") and self.strides is None and self.span > 0
-        is_aligned = is_plain and self.offset % DTYPES[self.dtype].itemsize == 0
-        return StoredTensor(self.shape, self.read, self._map if is_aligned else None)
+        return is_plain and self.offset % DTYPES[self.dtype].itemsize == 0
 
     def _map(self) -> Array:
         with reporting_file_errors(), self.file.path.open("rb") as handle:
