@@ -5,7 +5,7 @@ import itertools
 import shlex
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -17,6 +17,7 @@ from publisher.artifact.manifest import Manifest
 from publisher.artifact.parallel import Workers, results_of
 from publisher.artifact.signing import Signer
 from publisher.artifact.terms import Terms
+from publisher.build_key import require_tools
 from publisher.errors import PublisherError
 from publisher.planner.cards import card_of, description_of, own_card
 from publisher.planner.costs import files_sent, source_estimate
@@ -124,10 +125,10 @@ def _has_work(decision: Decision) -> bool:
     return decision.action not in ("skip", "fail")
 
 
-def _starts_public(decisions: list[Decision]) -> bool:
+def _starts_public(decisions: list[Decision], *, dry_run: bool) -> bool:
     """Whether a new repository is to be public. Refuses a public one that the model must stay out of.
 
-    The family of a fine-tune shows only once it is opened, so each release is held to its terms again.
+    A swapped network can change the family, so each release is held to its terms again.
     """
     model = decisions[0].model
     lineage = next((one.lineage for one in decisions if one.action == "build"), None)
@@ -135,7 +136,25 @@ def _starts_public(decisions: list[Decision]) -> bool:
         return model.public
     terms = Terms(model.recipe.license_name or model.recipe.license, lineage, lineage.family)
     require_choice(model.repository, [terms], _choice_for(model))
-    return model.public and may_start_public(model.repository, terms, _choice_for(model))
+    if (
+        not model.public
+        or model.repository.refs.branches
+        or not model.repository.registry.repo_id(model.recipe.name)
+    ):
+        return False
+    if terms.own_family is None and not dry_run:
+        terms = replace(terms, family=_family_of(model))
+    return may_start_public(model.repository, terms, _choice_for(model))
+
+
+def _family_of(model: SelectedModel) -> str | None:
+    """Downloads a single file, which the build needs anyway. The build reports a source that is unusable."""
+    with suppress(PublisherError):
+        require_tools(model.recipe, model.tags)
+        from publisher.sources.survey import survey
+
+        return survey(model.recipe.source).family
+    return None
 
 
 def _choice_for(model: SelectedModel) -> str:
@@ -145,7 +164,7 @@ def _choice_for(model: SelectedModel) -> str:
 def _permitted(decisions: list[Decision], *, dry_run: bool = False) -> list[Decision]:
     model = decisions[0].model
     try:
-        is_public = _starts_public(decisions)
+        is_public = _starts_public(decisions, dry_run=dry_run)
         if any(map(_has_work, decisions)) and not dry_run:
             model.repository.registry.prepare(model.recipe.name, is_public)
     except PublisherError as error:

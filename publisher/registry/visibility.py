@@ -30,9 +30,7 @@ def _restrictions_as_released(manifest: Manifest) -> list[str]:
 
 
 def may_start_public(repository: Repository, terms: Terms, command: str) -> bool:
-    """Whether a default may make this repository public, if it is new. `command` would make the choice."""
-    if repository.refs.branches or not repository.registry.repo_id(repository.model):
-        return True
+    """Whether a default may make this new repository public. `command` would make the choice."""
     if restrictions := _restrictions_now(terms):
         events.notice(
             f"{repository} is made private, because {format_list(restrictions, 4)}. If those terms let you "

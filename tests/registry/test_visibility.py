@@ -7,7 +7,7 @@ import pytest
 import publisher
 from publisher.artifact.manifest import Lineage, Origin
 from publisher.builder import building
-from publisher.errors import PublisherError
+from publisher.errors import CheckError, PublisherError
 from publisher.families.known import FAMILIES
 from publisher.transport.gating import gated_repos
 from tests import fake_builder
@@ -82,6 +82,16 @@ def test_a_family_that_shows_only_in_the_build_is_not_uploaded(site, monkeypatch
     with pytest.raises(PublisherError, match="non-commercial"):
         publisher.publish()
     assert not site.repository.variant_branches()
+
+
+def test_a_fine_tune_is_recognised_before_its_repository_is_made(site, tiny, monkeypatch):
+    failure = {"fp32-cpu": CheckError("Not built")}
+    monkeypatch.setattr(building, "build_bundles", lambda *arguments, **options: iter(failure.items()))
+    site.write_recipe(source={"path": str(tiny("flux1-dev"))})
+    site.write_catalog(visibility="public")
+    with pytest.raises(PublisherError, match="Not built"):
+        publisher.publish()
+    assert not is_public(site)
 
 
 def test_a_source_that_is_gated_later_needs_the_choice(site, monkeypatch):
