@@ -59,7 +59,8 @@ class Terms:
     @property
     def families(self) -> list[Family]:
         """The official models that it was tuned from, or has a part of."""
-        found = (self.own_family, *map(_official_family, origins_of(self.lineage)))
+        named = FAMILIES.get(self.lineage.family or "")
+        found = (self.own_family, named, *map(_official_family, origins_of(self.lineage)))
         return list({family.name: family for family in found if family}.values())
 
     @property

@@ -129,12 +129,10 @@ def test_an_ai_toolkit_lora_for_klein_matches_diffusers(tiny, tmp_path, template
 
 @pytest.mark.parametrize("template", ["lora_unet_{flat}", "diffusion_model.{dots}"])
 def test_a_kohya_or_comfyui_lora_for_flux1_matches_diffusers(tiny, tmp_path, template):
-    # diffusers divides `linear1` only at the full width. The next test has it.
-    shapes = {name: shape for name, shape in _FLUX1.items() if "linear1" not in name}
+    # diffusers drops the final layer here, and divides `linear1` only at the full width.
+    shapes = {name: shape for name, shape in _FLUX1.items() if not re.search("linear1|final_layer", name)}
     clip = {f"text_model.encoder.layers.0.self_attn.{name}_proj": (1, 1) for name in ("q", "out")}
     tensors = factors(shapes, template, alpha=2.0) | factors(clip, "lora_te1_{flat}", alpha=3.0, width=32)
-    # diffusers ignores the final layer's alpha.
-    tensors = {name: each for name, each in tensors.items() if not re.search("final_layer.*alpha", name)}
     file = save(tensors, tmp_path / "a.safetensors")
     assert_matches_diffusers(tiny("flux1-dev"), file, ("transformer", "text_encoder"))
 
