@@ -164,7 +164,10 @@ class Facts(RowFacts):
         own, fixed = self.manifest.sampling, self.manifest.variant.size
         arguments: dict[str, object] = {
             "guidance_scale": own.guidance,
-            "negative_prompt": own.negative_prompt,
+            # Not every other pipeline has this argument. publisher's gives it where it counts.
+            "negative_prompt": own.negative_prompt
+            if self.pipelines and self.pipelines.batches_guidance
+            else None,
         }
         if own.steps:
             # Starting from a picture skips up to seven tenths of the steps by default, and one must be left.
@@ -175,6 +178,15 @@ class Facts(RowFacts):
         if size and self.task not in ("image-to-image", "editing"):
             arguments |= {"width": size[0], "height": size[1]}
         return {name: value for name, value in arguments.items() if value is not None}
+
+    @property
+    def runs_in_optimum_intel(self) -> bool:
+        """Behind a language model, it may pad the prompt to another length and turn guidance off."""
+        if not (self.is_ir and self.pipelines and self.matches_flow and self.task == "text-to-image"):
+            return False
+        guidance = self.manifest.sampling.guidance
+        is_plain = not self.manifest.variant.batch and guidance is not None and guidance <= 1
+        return is_plain or not self.pipelines.text_layers
 
     @property
     def foreign_arguments(self) -> dict[str, object]:

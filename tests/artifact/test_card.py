@@ -342,3 +342,20 @@ def test_weights_in_blocks_come_with_their_loss():
     for each in (card, overview_of([described], None, {})):
         assert "fp32 with int4 weights" in each
         assert "int4" in ModelCard(each).data.tags
+
+
+@pytest.mark.parametrize(
+    ("family", "offered"),
+    [("flux2-klein-4b", False), ("z-image-turbo", False), ("flux1-schnell", True), ("sd35-medium", True)],
+)
+def test_the_card_of_a_transformer_family(tiny, family, offered, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = shutil.copytree(built(tiny(family), size="64x64"), tmp_path / "model")
+    card = (folder / "README.md").read_text("utf-8")
+    assert ("### With optimum\n" in card) == offered
+    assert ("max_sequence_length=256" in card) == (family == "flux1-schnell")
+    assert ("Gated source" in card) == FAMILIES[family].is_gated
+    assert "unet" not in card.lower()
+    if family == "flux2-klein-4b":
+        run_snippets(card, "With publisher")
+        run_snippets(card, "With onnxruntime")

@@ -13,8 +13,8 @@ import torch
 from diffusers.loaders import single_file_utils
 
 from publisher.errors import SourceError
-from publisher.networks.original_names import original_modules
 from tests.sources.support import arrays_of, assert_holds, opened, save, weights_in
+from tests.sources.transformer_files import original_transformer
 
 TOLERANCE = 2e-6
 FAMILIES = ("flux2-klein-4b", "z-image-turbo", "flux1-dev", "sd35-medium")
@@ -195,21 +195,10 @@ def test_a_change_to_linear1_is_divided_among_its_four_parts(tiny, tmp_path, kin
     )
 
 
-def original_sd3(folder):
-    network, tensors = opened(folder).networks["transformer"], weights_in(folder / "transformer")
-    original = {"pos_embed": tensors.pop("pos_embed.pos_embed")}
-    for module, counterpart in original_modules(network.class_name, network.config).items():
-        for part in ("weight", "bias"):
-            if f"{counterpart.modules[0]}.{part}" in tensors:
-                whole = torch.cat([tensors.pop(f"{each}.{part}") for each in counterpart.modules])
-                original[f"{module}.{part}"] = whole.roll(len(whole) // 2 * counterpart.swaps_halves, 0)
-    return original | tensors
-
-
 @pytest.mark.parametrize("kind", ["LoRA", "DoRA by output"])
 def test_a_kohya_lora_for_sd3_changes_what_diffusers_makes_of_the_changed_file(tiny, tmp_path, kind):
     folder, generator = tiny("sd35-medium"), torch.Generator().manual_seed(0)
-    original, tensors = original_sd3(folder), {}
+    original, tensors = original_transformer(folder), {}
     for name, weight in original.items():
         if weight.ndim == 2:
             parts, original[name] = _change(kind, weight, generator)
