@@ -12,7 +12,8 @@ FAULT_LIMIT = 1e-4
 
 @dataclass(frozen=True)
 class Precision:
-    """`arithmetic` is the precision of its floats: its activations', and its graphs' inputs and outputs.
+    """`arithmetic` is the precision of its floats: its activations', and its graphs' inputs and outputs
+    unless `ports` names another.
 
     The limits stop a precision from ruining a model. `tolerance` is the most that a graph may err as it
     runs. `least_psnr` is in dB, for the checks' picture. `least_sample_psnr` is for a card's samples, whose
@@ -30,6 +31,10 @@ class Precision:
     is_calibrated: bool = False
     # The components that a variant gives it to, if not all. The others have its arithmetic.
     roles: tuple[Role, ...] | None = None
+    ports: str | None = None
+    # The precision of a network that cannot be built in this one, unless a recipe names that network.
+    fallback: str | None = None
+    first_onnxruntime: str | None = None
 
 
 _FP32 = Precision(
@@ -50,6 +55,20 @@ _FP16 = Precision(
     least_psnr=30,
     least_sample_psnr=22,
 )
+_BF16 = Precision(
+    "bf16",
+    spellings=("bfloat16",),
+    arithmetic="bf16",
+    bytes_per_parameter=2,
+    # It rounds eight times as coarsely as fp16.
+    tolerance=1e-1,
+    least_psnr=24,
+    least_sample_psnr=15,
+    # numpy has no such type.
+    ports="fp32",
+    fallback="fp16",
+    first_onnxruntime="1.24",
+)
 _INT8 = Precision(
     "int8",
     spellings=("i8",),
@@ -64,7 +83,7 @@ _INT8 = Precision(
     roles=STEP_ROLES,
 )
 
-PRECISIONS = {precision.name: precision for precision in (_FP32, _FP16, _INT8)}
+PRECISIONS = {precision.name: precision for precision in (_FP32, _FP16, _BF16, _INT8)}
 
 
 @dataclass(frozen=True)

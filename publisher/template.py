@@ -33,8 +33,8 @@ class BlockGrid(Frozen):
     size: int
     layout: Literal["unsigned", "signed", "transposed"] = "unsigned"
     positive_scales: bool = False
-    # Whether the scales are.
-    in_fp16: bool = False
+    # numpy's name for it.
+    scale_type: str = "float32"
 
     @property
     def middle(self) -> int:

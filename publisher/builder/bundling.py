@@ -11,7 +11,7 @@ from publisher.artifact.manifest import LICENSE_FIELDS, Lineage, Manifest, Sampl
 from publisher.build_key import build_key, tools_for
 from publisher.builder.built_component import make_components
 from publisher.builder.pipeline_files import component_config, left_out, pipeline_files
-from publisher.builder.specs import components_of, graph_spec, sharing_weights
+from publisher.builder.specs import components_of, graph_spec, require_what_is_asked, sharing_weights
 from publisher.builder.store import ComponentStore
 from publisher.builder.variant_build import VariantBuild
 from publisher.cache import Staleness
@@ -65,16 +65,7 @@ class Bundler:
             recipe.calibration_prompts,
         )
         specs = [graph_spec(checkpoint, variant, name) for name in names]
-        if PRECISIONS[variant.precision].roles and all(spec.precision != variant.precision for spec in specs):
-            raise BuildError(
-                f"`precision: {variant.precision}` quantizes the UNet, and this variant would have nothing "
-                f"in {variant.precision}. To quantize another component, name it in `precisions`."
-            )
-        if variant.weights and not any(spec.weights for spec in specs):
-            raise BuildError(
-                "`weights` reaches none of this variant's components. Name those that it is for, as in "
-                f"`weights: {{{names[0]}: int8}}`."
-            )
+        require_what_is_asked(variant, specs)
         made = {
             name: each
             for group in sharing_weights(specs)
@@ -90,7 +81,15 @@ class Bundler:
         for name, graph in graphs.items():
             for file, (path, entry) in graph.files.items():
                 contents[f"{name}/{file}"], files[f"{name}/{file}"] = path, entry
-        minimums = [] if as_openvino else [graph.template.minimum_onnxruntime for graph in graphs.values()]
+        minimums = [
+            version
+            for graph in ([] if as_openvino else graphs.values())
+            for version in (
+                graph.template.minimum_onnxruntime,
+                PRECISIONS[graph.spec.precision].first_onnxruntime,
+            )
+            if version
+        ]
         manifest = Manifest(
             name=recipe.name,
             tag=tag,

@@ -31,18 +31,52 @@ def components_of(recipe: Recipe, checkpoint: Checkpoint) -> list[str]:
     return [name for name in present if recipe.components is None or recipe_name(name) in recipe.components]
 
 
+def _precision(variant: Variant, component: str, class_name: str) -> str:
+    asked, possible = PRECISIONS[variant.precision_of(component)], kind_of(class_name).fields.precisions
+    if asked.name in possible:
+        return asked.name
+    if asked.fallback and recipe_name(component) not in variant.precisions:
+        return asked.fallback
+    advice = " For weights of 8 bits, use `weights: int8`." if asked.is_calibrated else ""
+    raise BuildError(
+        f"{component} is a {class_name}, which can be built in {', '.join(possible)} and not in "
+        f"{asked.name}.{advice}"
+    )
+
+
+def require_what_is_asked(variant: Variant, specs: list[GraphSpec]) -> None:
+    """A variant must not be called after a precision or a format that none of its graphs has."""
+    own = PRECISIONS[variant.precision]
+    if own.roles and all(spec.precision != own.name for spec in specs):
+        raise BuildError(
+            f"`precision: {own.name}` quantizes the UNet, and this variant would have nothing "
+            f"in {own.name}. To quantize another component, name it in `precisions`."
+        )
+    if own.fallback and all(spec.precision != own.name for spec in specs):
+        raise BuildError(
+            f"`precision: {own.name}` is for transformers, T5 and Qwen3, and this variant would have nothing "
+            f"in {own.name}. Use {own.fallback}."
+        )
+    if variant.weights and not any(spec.weights for spec in specs):
+        raise BuildError(
+            "`weights` reaches none of this variant's components. Name those that it is for, as in "
+            f"`weights: {{{recipe_name(specs[0].component)}: int8}}`."
+        )
+
+
 def graph_spec(checkpoint: Checkpoint, variant: Variant, component: str) -> GraphSpec:
     """Holds little that the graph does not depend on, so that templates are shared widely."""
     network, role = checkpoint.networks[network_of(component)], role_of(component)
     assert role is not None
+    own = PRECISIONS[variant.precision]
     spec = GraphSpec(
         component=component,
         role=role,
         class_name=network.class_name,
         config=_without_bookkeeping(network.config),
         geometry=checkpoint.geometry,
-        precision=variant.precision_of(component),
-        io_precision="fp32" if variant.fp32_io else PRECISIONS[variant.precision].arithmetic,
+        precision=_precision(variant, component, network.class_name),
+        io_precision="fp32" if variant.fp32_io else own.ports or own.arithmetic,
         target=variant.target,
         opset=variant.opset,
         size=None if role == "text_encoder" else variant.size,

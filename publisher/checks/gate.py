@@ -189,7 +189,7 @@ def check(subject: CheckedGraph, cases: Sequence[Case]) -> CheckResult:
     try:
         if subject.unrounded:
             unrounded = _unrounded_error(subject, subject.unrounded)
-        if subject.precision == "fp16" or subject.converted or not native:
+        if PRECISIONS[subject.precision].arithmetic != "fp32" or subject.converted or not native:
             results, ranges = _run_emulated(subject, cases)
             error = _compare(subject, cases, results, "the CPU", held_to.name)
         if native:

@@ -145,8 +145,9 @@ class SlicedGraph:
             for inputs in cases
         ]
         if len(self.slices) <= 1:
-            return _run_each(self._whole, known, "")
-        for at, each in enumerate(self.slices):
+            # OpenVINO may give an output under the name of a value inside the graph too.
+            known = _run_each(self._whole, known, "")
+        for at, each in enumerate(self.slices if len(self.slices) > 1 else ()):
             for values, results in zip(known, self._run_slice(each, known), strict=True):
                 values.update(results)
                 for name in each.inputs:

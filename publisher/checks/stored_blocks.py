@@ -21,8 +21,10 @@ from publisher.weights.shared_reads import read_once
 from publisher.weights.tracing_back import traced_back
 from publisher.weights.writer import WORKERS
 
-# In steps: what fp32's own rounding can add to a distance. As a share: what fp16 can change a scale by.
-_STEP_SLACK, _SCALE_SLACK = 1e-4, 2**-10
+# What fp32's own rounding can add to a distance, in steps.
+_STEP_SLACK = 1e-4
+# The share by which storing a scale can change it.
+_SCALE_SLACK = {"float32": 2**-20, "float16": 2**-10, "bfloat16": 2**-7}
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,14 @@ class _Matrix:
 def _fault_in(exact: Array, blocks: Blocks, grid: BlockGrid) -> str | None:
     """Each code must be the nearest to its weight, and each scale in the range that the search has."""
     scales, candidates = cast(blocks.scales, FP32), reaches(grid)
+    slack = _SCALE_SLACK[grid.scale_type]
     with np.errstate(all="ignore"):
         in_steps = exact / scales[:, None]
     sizes = np.abs(in_steps)
     # Eight flags at a time, which is quicker along short rows.
-    is_filled = (sizes >= candidates.min() * (1 - _SCALE_SLACK)).view(np.uint64).any(axis=1)
+    is_filled = (sizes >= candidates.min() * (1 - slack)).view(np.uint64).any(axis=1)
     is_filled |= np.abs(scales) <= smallest_exact_scale(grid)
-    if not (sizes.max() <= candidates.max() * (1 + _SCALE_SLACK) and is_filled.all()):
+    if not (sizes.max() <= candidates.max() * (1 + slack) and is_filled.all()):
         return "a scale that does not fit the source's weights"
     in_steps.clip(-grid.middle, grid.middle - 1, out=in_steps)
     in_steps -= steps_of(blocks.codes, grid)
@@ -74,7 +77,7 @@ class StoredBlocks:
         )
 
     def _read(self, matrix: _Matrix) -> Blocks:
-        scales = self._bytes(matrix.scales).view(np.float16 if matrix.grid.in_fp16 else np.float32)
+        scales = self._bytes(matrix.scales).view(matrix.grid.scale_type)
         return read_back(self._bytes(matrix.codes), scales, matrix.grid, matrix.weight.shape)
 
     def require_rounding_of(self, tensors: Mapping[str, StoredTensor]) -> None:

@@ -1,4 +1,4 @@
-"""Tells a fault from rounding, which in fp16 or int8 is large enough to hide one.
+"""Tells a fault from rounding, which in 16 or 8 bits is large enough to hide one.
 
 A graph is sound if two things hold. Each stored weight is the rounding of the exact one that the source
 gives. And with those exact weights, in fp32, the graph does what the source does.
@@ -24,7 +24,7 @@ from publisher.checks.openvino_slices import OpenVinoLayers
 from publisher.checks.runs import cpu_session, expose
 from publisher.checks.stored_blocks import StoredBlocks
 from publisher.errors import CheckError
-from publisher.graph.emitter import FP16, FP32, Emitter, dtype_of, replace
+from publisher.graph.emitter import FP32, NARROW_FLOATS, Emitter, dtype_of, replace
 from publisher.graph.passes.expansion import ExpansionPass
 from publisher.runtime.graphs import Graph
 from publisher.template import Template
@@ -32,6 +32,8 @@ from publisher.weights.evaluation import evaluate
 from publisher.weights.moving import cast
 from publisher.weights.shared_reads import read_once
 from publisher.weights.writer import WORKERS
+
+_LAST_PLACE = {"float16": 2**-10, "bfloat16": 2**-7}
 
 
 @dataclass(frozen=True)
@@ -51,11 +53,13 @@ class Unrounded:
 
 
 def _is_rounding_of(stored: Array, exact: Array) -> bool:
-    if stored.dtype == np.float16:
+    if stored.dtype.name in _LAST_PLACE:
         if np.array_equal(stored.view(np.int16), cast(exact, stored.dtype).view(np.int16)):
             return True
         # A float64 weight, rounded once in one and twice in the other, can differ in the last place.
-        return bool(np.allclose(stored.astype(np.float32), exact, rtol=2**-10, atol=2**-24))
+        return bool(
+            np.allclose(stored.astype(np.float32), exact, rtol=_LAST_PLACE[stored.dtype.name], atol=2**-24)
+        )
     return np.array_equal(stored, np.rint(exact) if stored.dtype.kind == "i" else exact)
 
 
@@ -112,25 +116,25 @@ def _dequantize(graph: ir.Graph) -> None:
 
 
 def _widen(graph: ir.Graph, template: Template, quantized: bool) -> None:
-    """Make fp32 of all that is fp16, with each constant as it was before rounding."""
+    """Make fp32 of all that is fp16 or bf16, with each constant as it was before rounding."""
     for name, value in graph.initializers.items():
         tensor = value.const_value
         assert tensor is not None
-        if name not in template.weights and tensor.dtype == FP16:
+        if name not in template.weights and tensor.dtype in NARROW_FLOATS:
             array = tensor.numpy().astype(np.float32)
             if name in template.unrounded_constants:
                 array = np.frombuffer(template.unrounded_constants[name], np.float32).reshape(array.shape)
                 _require_rounding(name, tensor.numpy(), array)
             value.const_value = ir.tensor(array, name=name)
-        if tensor.dtype == FP16 or (quantized and name in template.weights):
+        if tensor.dtype in NARROW_FLOATS or (quantized and name in template.weights):
             value.dtype = FP32
     for node in graph.all_nodes():
-        if node.op_type == "Cast" and node.attributes.get_int("to") == FP16:
+        if node.op_type == "Cast" and node.attributes.get_int("to") in NARROW_FLOATS:
             node.attributes["to"] = ir.AttrInt64("to", int(FP32))
         if node.op_type == "MatMulNBits":
             node.attributes.pop("accuracy_level", None)
     for value in (*graph.inputs, *(output for node in graph.all_nodes() for output in node.outputs)):
-        value.dtype = FP32 if value.dtype == FP16 else value.dtype  # type: ignore[assignment]
+        value.dtype = FP32 if value.dtype in NARROW_FLOATS else value.dtype  # type: ignore[assignment]
 
 
 def _require_same_blocks(path: Path, converted: Path, names: Collection[str]) -> None:

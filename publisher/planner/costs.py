@@ -15,9 +15,10 @@ from publisher.families.components import (
     role_of,
     with_role,
 )
+from publisher.families.slots import TRANSFORMER
 from publisher.planner.cards import has_own_license
 from publisher.planner.decisions import Decision
-from publisher.precisions import PRECISIONS
+from publisher.precisions import PRECISIONS, WEIGHT_FORMATS
 from publisher.recipe.spec import CheckLevel, Recipe, Variant
 from publisher.sources.estimate import SourceEstimate, estimate
 from publisher.sources.locations import model_files
@@ -26,11 +27,19 @@ from publisher.targets.providers import TARGETS
 FREE_PRIVATE_STORAGE = 100 * 10**9
 
 _TOKENIZER_FILES = ("merges.txt", "special_tokens_map.json", "tokenizer_config.json", "vocab.json")
+_OTHER_TOKENIZER_FILES = ("added_tokens.json", "merges.txt", "spiece.model", "tokenizer.json", "vocab.json")
+# Only the size tells T5 and Qwen3 from CLIP before a download, and SDXL's networks from SD1's.
+_BILLION = 1e9
+# Of the parameters of a UNet or a ControlNet, those in linear layers.
+_LINEAR_SHARE = {"small": 0.3, "large": 0.87}
 # Peak memory in bytes, from the builds in docs/benchmarks.md.
 _UNCHECKED_MEMORY = 1.1e9
+# With a text encoder's table of tokens, which is read whole.
+_UNCHECKED_TRANSFORMER_MEMORY = 2.5e9
 # Graphs run in slices, so little grows with a network. The second figure leaves room for what may.
 _CHECKS_MEMORY = 1e9
 _CHECKS_BYTES_PER_PARAMETER = 0.9
+_MOST_GROWTH = 4e9
 # More where a slice's weights are converted for the CPU, and for the activations of a large picture.
 _CONVERSION_MEMORY = 1.1e9
 _PICTURE_MEMORY = 1.1e9
@@ -56,11 +65,21 @@ class Cost:
     disk: int
 
 
+def _bytes_per_parameter(variant: Variant, component: str, count: float) -> float:
+    floats, role = PRECISIONS[variant.precision_of(component)].bytes_per_parameter, role_of(component)
+    weights = variant.weights_of(component, is_language_model=role == "text_encoder" and count > _BILLION)
+    if weights is None:
+        return floats
+    has_convolutions = role != "text_encoder" and network_of(component) != TRANSFORMER.name
+    share = _LINEAR_SHARE["large" if count > _BILLION else "small"] if has_convolutions else 1
+    return share * WEIGHT_FORMATS[weights].bytes_per_parameter + (1 - share) * floats
+
+
 def _sizes(recipe: Recipe, variant: Variant, source: SourceEstimate) -> dict[str, float]:
     """The bytes of each component that the variant has."""
     wanted = model_files.networks_wanted(recipe)
     return {
-        name: count * PRECISIONS[variant.precision_of(name)].bytes_per_parameter
+        name: count * _bytes_per_parameter(variant, name, count)
         for name, count in source.parameters.items()
         if role_of(name) == "control"
         or (NETWORK_OF[name] in wanted and name in (recipe.components or NETWORK_OF))
@@ -72,14 +91,18 @@ def weights_key(tag: str, variant: Variant, component: str) -> tuple[object, ...
     precision = variant.precision_of(component)
     if PRECISIONS[precision].is_calibrated or variant.format == "openvino":
         return component, tag
+    # Before a download it is not known whether a text encoder is reached. Two variants agree on that.
+    if weights := variant.weights_of(component, is_language_model=role_of(component) == "text_encoder"):
+        return component, precision, *variant.modules_in_fp32(component), weights, variant.target
     arrangement = TARGETS[variant.target].weights_layout(role_of(component), variant.opset)
     return component, precision, *variant.modules_in_fp32(component), *arrangement
 
 
 def _memory(recipe: Recipe, variant: Variant, source: SourceEstimate, check: CheckLevel) -> float:
+    stored = _sizes(recipe, variant, source)
+    count = max((source.parameters[name] for name in stored), default=0)
     if check == "none" and variant.precision != "int8":
-        return _UNCHECKED_MEMORY
-    count = max((source.parameters[name] for name in _sizes(recipe, variant, source)), default=0)
+        return _UNCHECKED_TRANSFORMER_MEMORY if TRANSFORMER.name in source.parameters else _UNCHECKED_MEMORY
     on_cpu = variant.format == "openvino" or variant.target in ("cpu", "generic")
     is_converted = variant.format == "openvino" or (on_cpu and variant.precision != "fp32")
     native = (1024, 1024) if count > _LARGE_NETWORK else (512, 512)
@@ -87,9 +110,11 @@ def _memory(recipe: Recipe, variant: Variant, source: SourceEstimate, check: Che
     sizes = [sample.size or native for sample in samples] + [native] * (check == "full")
     pixels = max(map(math.prod, [variant.size] if variant.size else sizes), default=0)
     more = max(is_converted * _CONVERSION_MEMORY, pixels and _PICTURE_MEMORY + pixels * _BYTES_PER_PIXEL)
-    sliced = _CHECKS_MEMORY + count * _CHECKS_BYTES_PER_PARAMETER + more
+    sliced = _CHECKS_MEMORY + min(count * _CHECKS_BYTES_PER_PARAMETER, _MOST_GROWTH) + more
     if on_cpu and samples:
-        return max(sliced, _WHOLE_MEMORY + count * _WHOLE_BYTES_PER_PARAMETER[variant.format])
+        # A CPU widens floats, and leaves blocks as they are.
+        as_fp32 = max(stored.values(), default=0) / 4 if variant.weights else count
+        return max(sliced, _WHOLE_MEMORY + as_fp32 * _WHOLE_BYTES_PER_PARAMETER[variant.format])
     return sliced
 
 
@@ -154,6 +179,10 @@ def files_sent(
         files += [model_files.INDEX, SCHEDULER_FILE, f"{SAMPLING_FILE} (if the model has settings)"]
         files += ["feature_extractor/preprocessor_config.json"] if with_role(sizes, "safety_checker") else []
     for folder in (TOKENIZER_OF[name] for name in source.parameters if name in TOKENIZER_OF):
+        if TRANSFORMER.name in source.parameters:
+            files += [f"{folder}/{file}" for file in ("special_tokens_map.json", "tokenizer_config.json")]
+            files += [f"{folder}/{file} (if its kind has one)" for file in _OTHER_TOKENIZER_FILES]
+            continue
         files += [f"{folder}/{file}" for file in _TOKENIZER_FILES]
         files.append(f"{folder}/added_tokens.json (if it has textual inversions)")
     if source.may_be_archive:

@@ -1,5 +1,7 @@
 """Which variants can run on this machine, and which of them is best."""
 
+import math
+import os
 import re
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -8,7 +10,7 @@ from publisher.artifact.manifest import GRAPH_FILES, Manifest, VariantRecord
 from publisher.artifact.summary import Summary
 from publisher.errors import PublisherError
 from publisher.families.components import role_of
-from publisher.precisions import PRECISIONS
+from publisher.precisions import PRECISIONS, WEIGHT_FORMATS, narrowest
 from publisher.recipe.spec import Variant
 from publisher.runtime.sessions import CPU_PROVIDER, import_onnxruntime, obstacle
 from publisher.targets.providers import TARGETS
@@ -16,7 +18,7 @@ from publisher.units import format_list
 
 # A CPU computes fp16 graphs in fp32 anyway, and int8 changes the picture, so it is never the first choice.
 _CPU_PRECISIONS = ("fp32", "fp16", "int8")
-_DEVICE_PRECISIONS = ("fp16", "fp32", "int8")
+_DEVICE_PRECISIONS = ("fp16", "bf16", "fp32", "int8")
 
 
 def version_obstacle(summary: Manifest | Summary, *, uses_own_target: bool = True) -> str | None:
@@ -51,11 +53,18 @@ def _version(text: str) -> list[int]:
     return [int(part) for part in re.findall(r"[0-9]{1,9}", text)[:3]]
 
 
+def _weights(variant: VariantRecord) -> list[str]:
+    """The formats that its `weights` names."""
+    weights = variant.further_settings.get("weights", {})
+    return [str(each) for each in (weights.values() if isinstance(weights, dict) else [weights])]
+
+
 def _obstacle_to_ranking(variant: VariantRecord) -> str | None:
     """Say why the variant cannot be compared with others, though it may run, or give None if it can."""
     precisions = {variant.precision, *variant.precisions.values()} - set(PRECISIONS)
     settings = variant.further_settings.keys() - Variant.model_fields.keys()
     unknown = [f"the precision {name!r}" for name in sorted(precisions)]
+    unknown += [f"the weights {name!r}" for name in sorted({*_weights(variant)} - WEIGHT_FORMATS.keys())]
     unknown += [f"the setting {name!r}" for name in sorted(settings)]
     if not unknown:
         return None
@@ -70,8 +79,10 @@ def best(summaries: Mapping[str, Summary], subject: object) -> tuple[str, str]:
         for tag, summary in summaries.items()
         if tag not in obstacles and (why := _obstacle_to_ranking(summary.variant))
     }
+    memory = _physical_memory()
     runnable = sorted(
-        summaries.keys() - obstacles.keys() - unranked.keys(), key=lambda tag: (_rank(summaries[tag]), tag)
+        summaries.keys() - obstacles.keys() - unranked.keys(),
+        key=lambda tag: (_is_too_large(summaries[tag], memory), _rank(summaries[tag]), tag),
     )
     if not runnable:
         lines = "".join(f"\n  {tag}: {why}" for tag, why in (obstacles | unranked).items())
@@ -82,7 +93,11 @@ def best(summaries: Mapping[str, Summary], subject: object) -> tuple[str, str]:
     runner = "OpenVINO" if variant.format == "openvino" else TARGETS[variant.target].provider
     why = f"{runner} works here"
     if others:
-        why += f", and {variant.precision} for {variant.target} suits it better than {', '.join(others)}"
+        stored = narrowest(_weights(variant))
+        kind = f"{variant.precision} with {stored.name} weights" if stored else variant.precision
+        why += f", and {kind} for {variant.target} suits it better than {', '.join(others)}"
+    if large := [other for other in others if _is_too_large(summaries[other], memory)]:
+        why += f"; {', '.join(large)} may not fit this machine's memory"
     if obstacles:
         why += f"; {', '.join(obstacles)} cannot run here"
     if unranked:
@@ -90,16 +105,39 @@ def best(summaries: Mapping[str, Summary], subject: object) -> tuple[str, str]:
     return tag, f"{why}."
 
 
+def _physical_memory() -> float:
+    """In bytes. Without limit where the system does not say."""
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, OSError, ValueError):
+        return math.inf
+
+
+def _is_too_large(summary: Summary, memory: float) -> int:
+    """Its size if that is more than the memory, so that the smallest of such variants comes first. Else 0."""
+    return summary.size if summary.size > memory else 0
+
+
 def _rank(summary: Summary) -> tuple[int, ...]:
-    """Rank ONNX before IR, a device before the CPU, any size before a fixed one, then precision."""
-    variant = summary.variant
+    """Rank ONNX before IR, a device before the CPU, any size before a fixed one, then wide weights."""
+    variant, stored = summary.variant, narrowest(_weights(summary.variant))
+    # Like int8, weights in blocks change the picture.
+    is_rounded, bits = bool(stored) or variant.precision == "int8", stored.bits if stored else 8
     if variant.format == "openvino":
-        return (1, variant.size is not None, _place_in(_DEVICE_PRECISIONS, variant.precision))
+        return (
+            1,
+            variant.size is not None,
+            is_rounded,
+            -bits,
+            _place_in(_DEVICE_PRECISIONS, variant.precision),
+        )
     on_cpu = TARGETS[variant.target].provider == CPU_PROVIDER
     return (
         0,
         on_cpu,
         variant.size is not None or variant.batch is not None,
+        is_rounded,
+        -bits,
         _place_in(_CPU_PRECISIONS if on_cpu else _DEVICE_PRECISIONS, variant.precision),
         list(TARGETS).index(variant.target),
         -variant.opset,

@@ -109,12 +109,13 @@ class Variant(Resolved):
         """
         if not isinstance(self.weights, str):
             return (self.weights or {}).get(recipe_name(component))
-        if PRECISIONS[self.precision_of(component)].is_calibrated:
+        form = BLOCK_FORMS[self.target]
+        if self.precision_of(component) not in form.precisions:
             return None
         if role_of(component) in STEP_ROLES:
             return self.weights
         wide = WEIGHT_FORMATS["int8"]
-        return wide.name if is_language_model and wide.bits in BLOCK_FORMS[self.target].bits else None
+        return wide.name if is_language_model and wide.bits in form.bits else None
 
     def precision_of(self, component: str) -> str:
         own = PRECISIONS[self.precision]

@@ -82,11 +82,14 @@ def _unsupported_weights(variant: spec.Variant) -> Iterator[PlacedProblem]:
     if form and variant.opset < form.first_opset:
         yield ("opset",), f"on the {variant.target} target, `weights` needs opset {form.first_opset}."
     precisions = map(variant.precision_of, by_component) if by_component else [variant.precision]
-    if calibrated := next((name for name in precisions if PRECISIONS[name].is_calibrated), None):
-        yield (
-            ("weights",),
-            f"is for fp32 and fp16 arithmetic; `precision: {calibrated}` has weights of its own.",
-        )
+    for name in precisions:
+        if form and name not in form.precisions:
+            taken = " or ".join(form.precisions)
+            yield (
+                ("weights",),
+                f"on the {variant.target} target it goes with `precision` {taken}, not {name}.",
+            )
+            return
 
 
 def _unsupported(variant: spec.Variant) -> Iterator[PlacedProblem]:

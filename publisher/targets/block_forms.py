@@ -14,6 +14,7 @@ class BlockForm:
     operator: Literal["MatMulNBits", "DequantizeLinear"] = "MatMulNBits"
     bits: dict[int, str] = field(default_factory=lambda: {4: "1.17", 8: "1.22"})
     sizes: tuple[int, ...] = (32,)
+    precisions: tuple[str, ...] = ("fp32", "fp16")
     first_opset: int = 0
     positive_scales: bool = False
     # Whether a product can round its activations to 8 bits, which is faster.
@@ -28,9 +29,9 @@ class BlockForm:
 BLOCK_FORMS = {
     # Its integer kernel is half as fast again with blocks of 128 as with 32. ARM has 8 bits from 1.23.
     "cpu": BlockForm(bits={4: "1.17", 8: "1.23"}, sizes=(128, 64, 32), can_round_activations=True),
-    "cuda": BlockForm(),
+    "cuda": BlockForm(precisions=("fp32", "fp16", "bf16")),
     "directml": BlockForm(bits={4: "1.18", 8: "1.22"}),
-    "tensorrt": BlockForm("DequantizeLinear", {4: "1.20"}, (64,), first_opset=21, positive_scales=True),
+    "tensorrt": BlockForm("DequantizeLinear", {4: "1.20"}, sizes=(64,), first_opset=21, positive_scales=True),
     "migraphx": BlockForm(bits={4: "1.23"}),
     "openvino": BlockForm(sizes=(128, 64, 32), can_round_activations=True, always_rounds_activations=True),
     "webgpu": BlockForm(),

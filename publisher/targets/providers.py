@@ -52,6 +52,7 @@ _CUDA = Target(
     "CUDAExecutionProvider",
     "onnxruntime-gpu",
     opsets=range(14, 19),
+    precisions=("fp32", "fp16", "bf16"),
     # Not for daily use: this also takes fp16 convolutions off the tensor cores, which is ten times slower.
     exact_options={"use_tf32": "0"},
     fused={
@@ -110,6 +111,7 @@ _TENSORRT = Target(
     "NVIDIA GPUs through TensorRT",
     "TensorrtExecutionProvider",
     "onnxruntime-gpu",
+    precisions=("fp32", "fp16", "bf16"),
     missing_types=("float64",),
     newest_opset=24,
     prefers_fixed_shapes=True,

@@ -51,7 +51,7 @@ def reaches(grid: BlockGrid) -> Array:
 
 def smallest_exact_scale(grid: BlockGrid) -> np.float32:
     """Up to this, a scale may be larger than its block needs."""
-    return _SMALLEST_NORMAL_FP16 if grid.in_fp16 else _SMALLEST_PEAK
+    return _SMALLEST_NORMAL_FP16 if grid.scale_type == "float16" else _SMALLEST_PEAK
 
 
 def _best_reach(columns: Array, peak: Array, opposite: Array, grid: BlockGrid) -> Array:
@@ -72,11 +72,14 @@ def _best_reach(columns: Array, peak: Array, opposite: Array, grid: BlockGrid) -
     return candidates[np.argmin(in_steps / np.square(candidates[:, None]), axis=0)]  # type: ignore[no-any-return]
 
 
-def _in_fp16(scales: Array, peak: Array) -> Array:
-    """Subnormal scales have few digits, and are rounded up so that they still cover their blocks."""
-    coarse = np.ceil(scales / _SMALLEST_FP16) * _SMALLEST_FP16
-    scales = np.where(scales < _SMALLEST_NORMAL_FP16, coarse, scales)
-    return np.where(peak > np.finfo(np.float16).max, np.inf, scales).astype(np.float16).astype(np.float32)
+def _as_stored(scales: Array, peak: Array, grid: BlockGrid) -> Array:
+    """The codes are chosen for the scale that the graph has, and not for the one before rounding."""
+    if grid.scale_type == "float16":
+        # Subnormal scales have few digits, and are rounded up so that they still cover their blocks.
+        coarse = np.ceil(scales / _SMALLEST_FP16) * _SMALLEST_FP16
+        scales = np.where(scales < _SMALLEST_NORMAL_FP16, coarse, scales)
+        scales = np.where(peak > np.finfo(np.float16).max, np.inf, scales)
+    return scales.astype(grid.scale_type).astype(np.float32)
 
 
 def _round_tile(blocks: Array, grid: BlockGrid) -> tuple[Array, Array]:
@@ -85,7 +88,7 @@ def _round_tile(blocks: Array, grid: BlockGrid) -> tuple[Array, Array]:
     above, below = columns.max(axis=0), -columns.min(axis=0)
     peak = np.maximum(np.maximum(above, below), _SMALLEST_PEAK)
     scales = peak / _best_reach(columns, peak, np.minimum(above, below), grid)
-    scales = _in_fp16(scales, peak) if grid.in_fp16 else scales
+    scales = _as_stored(scales, peak, grid)
     scales = scales if grid.positive_scales else np.where(above > below, -scales, scales)
     columns *= 1 / scales
     np.rint(columns, out=columns)
@@ -96,8 +99,8 @@ def _round_tile(blocks: Array, grid: BlockGrid) -> tuple[Array, Array]:
 
 
 def empty_blocks(shape: tuple[int, ...], grid: BlockGrid) -> Blocks:
-    count, scale_type = math.prod(shape) // grid.size, np.float16 if grid.in_fp16 else np.float32
-    return Blocks(np.empty((count, grid.size * grid.bits // 8), np.uint8), np.empty(count, scale_type))
+    count = math.prod(shape) // grid.size
+    return Blocks(np.empty((count, grid.size * grid.bits // 8), np.uint8), np.empty(count, grid.scale_type))
 
 
 def round_into(result: Blocks, weights: Array, grid: BlockGrid) -> Blocks:

@@ -14,7 +14,8 @@ from publisher.weights.block_layouts import laid_out
 from publisher.weights.int8_grid import in_steps, int8_steps, per_step
 from publisher.weights.moving import FP32, cast, transposed
 
-_FP16_INFINITY, _FP16_SIGN = 0x7C00, 0x8000
+# The bits of infinity, and the sign's, in floats of 16 bits.
+_INFINITY, _SIGN = {"float16": 0x7C00, "bfloat16": 0x7F80}, 0x8000
 # The values that are converted at a time, so that a large weight is never whole in a wider type.
 _PIECE = 2**20
 
@@ -71,13 +72,11 @@ def unchecked_pieces(
 
 
 def _is_finite(array: Array) -> bool:
-    if array.dtype != np.float16 or not array.size:
+    infinity = _INFINITY.get(array.dtype.name)
+    if infinity is None or not array.size:
         return bool(np.isfinite(array).all())
-    # As integers, the largest positive and the largest negative number; numpy's fp16 test is far slower.
-    return bool(
-        array.view(np.int16).max() < _FP16_INFINITY
-        and array.view(np.uint16).max() < _FP16_SIGN + _FP16_INFINITY
-    )
+    # As integers, the largest positive and the largest negative number; numpy's own test is far slower.
+    return bool(array.view(np.int16).max() < infinity and array.view(np.uint16).max() < _SIGN + infinity)
 
 
 def pieces(weight: Weight, tensors: Mapping[str, StoredTensor], dtype: np.dtype[Any]) -> Iterator[Array]:

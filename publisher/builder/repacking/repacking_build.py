@@ -69,7 +69,7 @@ def fitted_variant(export: OnnxCheckpoint, variant: Variant, check: CheckLevel) 
             )
         opsets.add(opset)
         precision, is_half = precisions.get(component, variant.precision), _is_half(model.graph)
-        if precision == "int8" or (precision == "fp32" and is_half):
+        if precision not in ("fp32", "fp16") or (precision == "fp32" and is_half):
             stored = "fp16" if is_half else "fp32"
             raise BuildError(
                 f"{graph.label} is {stored} and cannot become {precision}. Ask for fp16. {export.advice}"

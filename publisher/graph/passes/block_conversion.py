@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from publisher.graph.emitter import FP16, Emitter, dtype_of, replace, scope_of, weight_of
+from publisher.graph.emitter import Emitter, dtype_of, replace, scope_of, weight_of
 from publisher.graph.passes.rewriting import NodePass, inputs_of
 from publisher.targets.block_forms import BlockForm
 from publisher.template import BlockGrid, Weight
@@ -53,7 +53,7 @@ def block_layer(node: ir.Node) -> BlockLayer | None:
 def _lookup(emit: Emitter, node: ir.Node, table: Weight, bits: int) -> ir.Value:
     """In standard operators, which every target has. Only the rows that are looked up become floats."""
     indices, dtype = inputs_of(node)[1], dtype_of(node.outputs[0])
-    grid = BlockGrid(bits=bits, size=_TABLE_BLOCK, layout="signed", in_fp16=dtype == FP16)
+    grid = BlockGrid(bits=bits, size=_TABLE_BLOCK, layout="signed", scale_type=dtype.numpy().name)
     codes, scales = table.in_blocks(grid)
     steps = emit.cast(emit.op("Gather", emit.weight(codes, _SIGNED[bits]), indices), dtype)
     rows = emit.op("Mul", steps, emit.op("Gather", emit.weight(scales, dtype), indices))
@@ -90,7 +90,7 @@ class BlockConversionPass(NodePass):
             size=size,
             layout="transposed" if is_standard else "unsigned",
             positive_scales=form.positive_scales,
-            in_fp16=dtype == FP16,
+            scale_type=dtype.numpy().name,
         )
         codes, scales = matrix.in_blocks(grid)
         stored = emit.weight(codes, _SIGNED[bits] if is_standard else ir.DataType.UINT8)
