@@ -22,6 +22,7 @@ from publisher.precisions import PRECISIONS
 from publisher.recipe.spec import CheckLevel, Recipe
 from publisher.sources.formats.onnx_pipeline import OnnxCheckpoint
 from publisher.targets.target import newest
+from publisher.transport.gating import gated_repos
 
 
 def _source_parts(checkpoint: Checkpoint) -> set[str]:
@@ -94,6 +95,7 @@ class Bundler:
             name=recipe.name,
             tag=tag,
             **recipe.model_dump(include=LICENSE_FIELDS),
+            gated=gated_repos(lineage),
             digest=digest_of(files),
             build_key=build_key(recipe, tag, lineage, check, _source_parts(checkpoint)),
             family=checkpoint.family,
