@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from publisher.errors import BuildError
 from publisher.graph.tracing.sizes import RunTimeSizes
 from publisher.template import GraphSpec
@@ -40,3 +42,8 @@ def latent_sides(
     if spec.size and (height % (step := scale * multiple_of) or width % step) and multiple_of > 1:
         raise BuildError(f"`size` is {width}x{height}, and this model takes multiples of {step}.")
     return (height // scale, width // scale) if spec.size else (height, width)
+
+
+def places(count: Any) -> torch.Tensor:
+    """0, 1, ... up to a size, in int32. Many GPUs have no arithmetic in int64."""
+    return torch.arange(count, dtype=torch.int32)

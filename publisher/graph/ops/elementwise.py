@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from publisher.graph.emitter import BF16, BOOL, FP32
+from publisher.graph.emitter import BF16, BOOL, FP32, INT32
 from publisher.graph.ops.views import with_rank
 from publisher.graph.tracing.operand import Operand, UnsupportedError
 from publisher.graph.tracing.sizes import Extent
@@ -56,15 +56,16 @@ def _combine(
     return tracer.result(tracer.op(operator, *values, dtype=gives), shape, order)
 
 
-def _as_term(tracer: Tracer, term: object) -> Term:
-    """A size known only at run time becomes a tensor."""
+def _as_term(tracer: Tracer, term: object, beside: object) -> Term:
+    """A size known only at run time becomes a tensor. As any number, it does not widen an int32 beside it."""
     if isinstance(term, Operand | int | float):
         return term
-    return tracer.result(tracer.op("Squeeze", tracer.shape_tensor(tracer.dims([term]))), ())
+    size = tracer.op("Squeeze", tracer.shape_tensor(tracer.dims([term])))
+    return tracer.result(tracer.cast(size, INT32) if getattr(beside, "dtype", None) == INT32 else size, ())
 
 
 def _arithmetic(tracer: Tracer, operator: str, first: Term, second: Term) -> Operand:
-    terms = [_as_term(tracer, first), _as_term(tracer, second)]
+    terms = [_as_term(tracer, first, second), _as_term(tracer, second, first)]
     if all(isinstance(term, Operand) and term.dtype == BOOL for term in terms):
         raise UnsupportedError("arithmetic on truth values")
     # torch divides integers as floats.
@@ -106,7 +107,7 @@ def power(tracer: Tracer, x: Operand, exponent: float) -> Operand:
 
 def comparison(operator: str) -> Callable[[Tracer, Operand, Term], Operand]:
     def compare(tracer: Tracer, x: Operand, other: Term) -> Operand:
-        terms = [x, _as_term(tracer, other)]
+        terms = [x, _as_term(tracer, other, x)]
         return _combine(tracer, operator, terms, [tracer.promoted(*terms)] * 2, BOOL)
 
     return compare
@@ -147,7 +148,7 @@ def gelu(tracer: Tracer, x: Operand, approximate: str = "none") -> Operand:
 
 
 def clamp(tracer: Tracer, x: Operand, min: Term | None = None, max: Term | None = None) -> Operand:
-    ends = [None if end is None else _as_term(tracer, end) for end in (min, max)]
+    ends = [None if end is None else _as_term(tracer, end, x) for end in (min, max)]
     dtype = tracer.promoted(x, *(end for end in ends if end is not None))
     values = (None if end is None else _value(tracer, end, dtype) for end in ends)
     return tracer.result(tracer.op("Clip", tracer.value(x, dtype, x.order), *values), x.shape, x.order)

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from publisher.graph.emitter import BOOL, INT64, sizes_of
+from publisher.graph.emitter import BOOL, INT32, INT64, sizes_of
 from publisher.graph.ops.elementwise import broadcast, masked_fill
 from publisher.graph.ops.views import reshape, squeeze, to, unsqueeze
 from publisher.graph.tracing.operand import Operand, UnsupportedError
@@ -158,8 +158,9 @@ def arange(
     device: Any = None,
     pin_memory: bool | None = None,
 ) -> Operand:
-    zero, one = (tracer.constant(np.array(number, np.int64)) for number in (0, 1))
-    count = tracer.op("Squeeze", tracer.shape_tensor(tracer.dims([end])))
+    counting = INT32 if dtype == torch.int32 else INT64
+    zero, one = (tracer.numbers(np.array(number), counting) for number in (0, 1))
+    count = tracer.cast(tracer.op("Squeeze", tracer.shape_tensor(tracer.dims([end]))), counting)
     return to(tracer, tracer.result(tracer.op("Range", zero, count, one), [end]), dtype)
 
 

@@ -13,7 +13,7 @@ from publisher.graph.tracing.trace import Call, Input
 from publisher.graph.tracing.tracer import Tracer
 from publisher.networks.dividing import divide_results, note_wide_stream, restore_in_fp32
 from publisher.networks.fused_layers import use_fused_layers
-from publisher.networks.input_sizes import batch_size, long_prompt_length
+from publisher.networks.input_sizes import batch_size, long_prompt_length, places
 from publisher.networks.qwen3_text.fields import Qwen3Fields
 from publisher.networks.rotary_positions import rotary_tables, rotated, with_globals
 from publisher.networks.skeleton import TorchNetwork
@@ -49,8 +49,8 @@ def _encode(module: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor) 
 def _with_causal_mask(module: Any, arguments: Any, named: dict[str, Any]) -> Any:
     """transformers would look at the mask's values to choose how to make it."""
     mask = named["attention_mask"].float()
-    places = torch.arange(mask.shape[1]).float()
-    allowed = mask[:, None, None, :].masked_fill(places[None, :] > places[:, None], 0) > 0
+    order = places(mask.shape[1]).float()
+    allowed = mask[:, None, None, :].masked_fill(order[None, :] > order[:, None], 0) > 0
     return arguments, named | {"attention_mask": {"full_attention": allowed}}
 
 
@@ -66,7 +66,7 @@ def _prepare(tracer: Tracer, module: Any) -> None:
     config = module.config
     module.register_forward_pre_hook(_with_causal_mask, with_kwargs=True)
     module.rotary_emb.forward = lambda x, positions: rotary_tables(
-        positions.reshape(-1, 1), [config.head_dim], config.rope_parameters["rope_theta"]
+        places(x.shape[1])[:, None], [config.head_dim], config.rope_parameters["rope_theta"]
     )
     for layer in module.layers:
         forward = with_globals(inspect.unwrap(type(layer.self_attn).forward), apply_rotary_pos_emb=_rotate)

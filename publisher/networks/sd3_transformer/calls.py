@@ -13,7 +13,7 @@ from publisher.graph.tracing.tracer import Tracer
 from publisher.networks.dividing import STREAM_DIVISOR, divide_parameters, divide_stream
 from publisher.networks.flux_transformer.calls import denoise
 from publisher.networks.fused_layers import use_fused_layers
-from publisher.networks.input_sizes import batch_size, latent_sides, long_prompt_length
+from publisher.networks.input_sizes import batch_size, latent_sides, long_prompt_length, places
 from publisher.networks.sd3_transformer.fields import Sd3Fields
 from publisher.networks.skeleton import TorchNetwork
 from publisher.template import GraphSpec
@@ -44,7 +44,7 @@ def _middle_positions(embedding: Any, height: Any, width: Any) -> torch.Tensor:
     def middle(latents: Any) -> torch.Tensor:
         count = latents // embedding.patch_size
         # Half of the margin, rounded down, with no negative number to divide.
-        return torch.arange(side)[torch.arange(count) + (side // 2 - (count + 1 - side % 2) // 2)]
+        return places(side)[places(count) + (side // 2 - (count + 1 - side % 2) // 2)]
 
     rows = (middle(height)[:, None] * side + middle(width)[None, :]).reshape(1, -1)
     return torch.nn.functional.embedding(rows, embedding.pos_embed.reshape(side**2, -1))

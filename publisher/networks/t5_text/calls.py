@@ -11,7 +11,7 @@ from publisher.graph.tracing.trace import Call, Input
 from publisher.graph.tracing.tracer import Tracer
 from publisher.networks.dividing import divide_results, note_wide_stream, restore_in_fp32
 from publisher.networks.fused_layers import use_fused_layers
-from publisher.networks.input_sizes import batch_size, long_prompt_length
+from publisher.networks.input_sizes import batch_size, long_prompt_length, places
 from publisher.networks.skeleton import TorchNetwork
 from publisher.schedulers import Config
 from publisher.template import GraphSpec
@@ -42,9 +42,13 @@ def _look_up_buckets(attention: Any) -> None:
     buckets = attention._relative_position_bucket(
         distances, True, attention.relative_attention_num_buckets, farthest
     )
-    attention._relative_position_bucket = lambda distance, **_: buckets[
-        distance.clamp(-farthest, farthest) + farthest
-    ]
+    buckets = buckets.int()
+
+    def bias(length: Any, *others: Any, **named: Any) -> Any:
+        distance = (places(length)[None, :] - places(length)[:, None]).clamp(-farthest, farthest)
+        return attention.relative_attention_bias(buckets[distance + farthest]).permute(2, 0, 1)[None]
+
+    attention.compute_bias = bias
 
 
 def _prepare(tracer: Tracer, module: Any) -> None:

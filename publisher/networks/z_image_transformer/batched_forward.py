@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from publisher.networks.input_sizes import places
 from publisher.networks.rotary_positions import Tables, rotary_tables, rotated
 
 # The key of the layers for patches of 2x2 latents and one frame.
@@ -73,7 +74,7 @@ def denoise(
     )
     picture = module.all_x_embedder[_PATCHES](patches.reshape(batch, rows * columns, 4 * channels))
     picture = torch.cat([picture, module.x_pad_token.expand(batch, 1, -1)], dim=1)
-    picture = picture.index_select(1, torch.arange(img_ids.shape[1]).clamp(max=rows * columns))
+    picture = picture.index_select(1, places(img_ids.shape[1]).clamp(max=rows * columns))
     picture = _through(module.noise_refiner, picture, None, _rotation(module, img_ids), time)
 
     caption = module.cap_embedder(encoder_hidden_states)
