@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from publisher.artifact.reading import read_manifest
+from publisher.artifact.summary import Summary
 from publisher.errors import PublisherError
 from publisher.puller import choice
 from publisher.recipe.spec import Variant
@@ -21,7 +22,12 @@ VARIANTS = {
     "fp16-directml-15": Variant(precision="fp16", target="directml", opset=15),
     "fp16-directml": Variant(precision="fp16", target="directml"),
 }
-MANIFESTS = {tag: make_bundle(tag=tag, variant=variant).manifest for tag, variant in VARIANTS.items()}
+
+
+def summaries_of(variants):
+    return {tag: Summary.of(make_bundle(tag=tag, variant=each).manifest) for tag, each in variants.items()}
+
+
 without_directml = pytest.mark.skipif(is_available(TARGETS["directml"]), reason="DirectML works here")
 
 
@@ -35,7 +41,19 @@ without_directml = pytest.mark.skipif(is_available(TARGETS["directml"]), reason=
 )
 def test_prefers_a_device_its_precision_and_any_size(monkeypatch, working, expected):
     monkeypatch.setattr(choice, "obstacle", lambda target: None if target.name in working else "absent")
-    assert choice.best(MANIFESTS, "demo")[0] == expected
+    assert choice.best(summaries_of(VARIANTS), "demo")[0] == expected
+
+
+def test_weights_in_blocks_are_chosen_only_where_wider_ones_do_not_fit(monkeypatch):
+    weights = {"fp32": None, "int8": "int8", "int4": {"unet": "int4"}, "int3": "int3"}
+    summaries = summaries_of({tag: Variant(weights=each) for tag, each in weights.items()})
+    for tag, size in (("fp32", 32), ("int8", 9), ("int4", 6), ("int3", 1)):
+        summaries[tag] = summaries[tag].model_copy(update={"size": size})
+    for memory, expected in ((64, "fp32"), (16, "int8"), (8, "int4"), (4, "int4")):
+        monkeypatch.setattr(choice, "_physical_memory", lambda memory=memory: memory)
+        tag, why = choice.best(summaries, "demo")
+        assert tag == expected and "only a newer publisher can judge int3" in why
+        assert ("may not fit" in why) == (memory < 32)
 
 
 def test_an_old_onnxruntime_and_an_unknown_target_are_obstacles():
