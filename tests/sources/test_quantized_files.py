@@ -5,11 +5,12 @@ import json
 import re
 import tracemalloc
 
+import diffusers
 import gguf
 import numpy as np
 import pytest
 import torch
-from diffusers.quantizers.gguf.utils import dequantize_functions
+from diffusers.quantizers.gguf.utils import dequantize_functions, dequantize_gguf_tensor
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import Qwen3Config, Qwen3ForCausalLM, T5Config, T5ForConditionalGeneration
@@ -17,7 +18,8 @@ from transformers import Qwen3Config, Qwen3ForCausalLM, T5Config, T5ForCondition
 from publisher.errors import SourceError
 from publisher.sources.formats.weights_file import read_weights
 from publisher.sources.locations.places import local_place
-from tests.sources.support import save
+from tests.sources.support import assert_holds, opened, save
+from tests.sources.transformer_files import original_transformer
 
 Kind = gguf.GGMLQuantizationType
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -174,6 +176,28 @@ def test_each_gguf_type_is_dequantized(tmp_path, kind):
         blocks = torch.from_numpy(data).reshape(-1, block_bytes)
         theirs = dequantize_functions[kind](blocks, block_size, block_bytes, torch.float32).reshape(300, 256)
         np.testing.assert_allclose(found, theirs, rtol=1e-6)
+
+
+def test_a_gguf_transformer_is_what_diffusers_loads(tiny, tmp_path):
+    folder = tiny("flux2-klein-4b")
+    tensors = {
+        name: quantized(tensor, Kind.Q5_1) if tensor.ndim == 2 else tensor.numpy()
+        for name, tensor in original_transformer(folder).items()
+    }
+    file = write_gguf(tmp_path / "klein.gguf", tensors)
+    theirs = diffusers.Flux2Transformer2DModel.from_single_file(
+        str(file),
+        config=str(folder / "transformer"),
+        quantization_config=diffusers.GGUFQuantizationConfig(compute_dtype=torch.float32),
+    )
+    expected = {
+        name: dequantize_gguf_tensor(each).detach().float().numpy()
+        for name, each in theirs.named_parameters()
+    }
+    checkpoint = opened(folder, transformer={"path": file})
+    # diffusers rounds to fp16 on the way.
+    assert_holds(checkpoint.networks["transformer"], expected, 5e-4)
+    assert "klein.gguf is itself quantized (Q5_1)" in " ".join(checkpoint.notes)
 
 
 def test_gguf_tensors_get_back_their_shapes(tmp_path):
