@@ -5,7 +5,7 @@ from functools import cached_property
 from publisher.artifact.card_markdown import TEMPLATES, Markdown, code, link, text
 from publisher.artifact.equal_files import distinct_size
 from publisher.artifact.manifest import GRAPH_FILES, CheckResult, Manifest, Origin, Port
-from publisher.artifact.summary import STAND_IN, Summary
+from publisher.artifact.summary import STAND_IN, Summary, describe_precision, weights_of
 from publisher.artifact.tasks import own_task, pipelines_for, task_obstacle
 from publisher.artifact.terms import Terms, license_name_of, origins_of
 from publisher.families.components import control_names, with_role
@@ -71,15 +71,11 @@ class RowFacts:
 
     @property
     def weights(self) -> list[str]:
-        """The formats of the weights that it stores in blocks."""
-        stated = self.summary.variant.further_settings.get("weights")
-        formats = stated.values() if isinstance(stated, dict) else [stated]
-        return sorted({str(each) for each in formats if each not in (None, "float")})
+        return weights_of(self.summary.variant)
 
     @property
     def precision(self) -> str:
-        weights = f" with {' and '.join(self.weights)} weights" if self.weights else ""
-        return self.summary.variant.precision + weights
+        return describe_precision(self.summary.variant.precision, self.weights)
 
     @property
     def tags(self) -> list[str]:

@@ -10,6 +10,17 @@ STAND_IN = "the CPU as a stand-in"
 _ORIGIN_FIELDS = {"lineage", "notes", "gated", *LICENSE_FIELDS}
 
 
+def weights_of(variant: VariantRecord) -> list[str]:
+    """The formats of weights in blocks that its recipe asked for."""
+    stated = variant.further_settings.get("weights")
+    formats = stated.values() if isinstance(stated, dict) else [stated]
+    return sorted({str(each) for each in formats if each not in (None, "float")})
+
+
+def describe_precision(precision: str, weights: list[str]) -> str:
+    return f"{precision} with {' and '.join(weights)} weights" if weights else precision
+
+
 class Summary(Record):
     """A variant in brief.
 

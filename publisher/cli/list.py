@@ -22,6 +22,7 @@ def command(models: tuple[str, ...], source: str | None, history: bool, as_json:
       publisher list --from hf://acme
       publisher list acme/sd15-onnx --history
     """
+    from publisher.artifact.summary import describe_precision, weights_of
     from publisher.registry.listing import describe, list_variants, repositories_in, state_of
 
     listed = list_variants(repositories_in(models, source))
@@ -35,7 +36,7 @@ def command(models: tuple[str, ...], source: str | None, history: bool, as_json:
         (
             f"{head.repository}:{head.tag}",
             f"r{release.number} {state_of(head, release) if history else ''}".strip(),
-            head.manifest.variant.precision,
+            describe_precision(head.manifest.variant.precision, weights_of(head.manifest.variant)),
             head.manifest.variant.target,
             format_size(release.size),
             release.when,

@@ -57,6 +57,7 @@ def command(subject: str, source: str | None, card: bool, as_json: bool) -> None
 
 
 def _show(manifest: "Manifest", published: dict[str, object]) -> None:
+    from publisher.artifact.summary import describe_precision
     from publisher.artifact.terms import Terms
 
     variant, origin = manifest.variant, manifest.lineage.source
@@ -87,7 +88,7 @@ def _show(manifest: "Manifest", published: dict[str, object]) -> None:
     rows = [
         (
             name,
-            component.precision + (f", {component.weights} weights" if component.weights else ""),
+            describe_precision(component.precision, [component.weights] if component.weights else []),
             format_size(sum(one.size for path, one in manifest.files.items() if path.startswith(f"{name}/"))),
             f"{component.check.relative_error:.1e} on {component.check.provider}"
             if component.check

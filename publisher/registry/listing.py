@@ -5,6 +5,7 @@ from pathlib import Path
 
 from publisher import events
 from publisher.artifact.ledger import Release
+from publisher.artifact.summary import weights_of
 from publisher.errors import RecipeError, RegistryError, VerificationError
 from publisher.recipe.names import is_name
 from publisher.registry.reference import HUB, Destination, open_registry
@@ -79,6 +80,7 @@ def describe(head: Snapshot, aliases: list[str]) -> dict[str, object]:
         "digest": release.digest,
         "size": release.size,
         "precision": head.manifest.variant.precision,
+        "weights": weights_of(head.manifest.variant),
         "target": head.manifest.variant.target,
         "signed": head.ledger.signer is not None,
         "aliases": aliases,
