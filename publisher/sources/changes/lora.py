@@ -10,7 +10,7 @@ from publisher.arrays import Array
 from publisher.cache import key_of
 from publisher.checkpoint import Network, StoredTensor, Tensors
 from publisher.schedulers import Config
-from publisher.sources.changes.lora_targets import Target, targets_of
+from publisher.sources.changes.lora_targets import LoraTarget, targets_of
 from publisher.sources.formats.lora_file import LoraFile
 from publisher.sources.locations import model_files
 
@@ -24,7 +24,7 @@ _TINY = 1e-30
 class _Merge:
     """One module of a LoRA at its scale. `bases` are the weights that it changes, as they were before."""
 
-    target: Target
+    target: LoraTarget
     scale: float
     bases: Tensors
 

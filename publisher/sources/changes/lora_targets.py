@@ -24,7 +24,7 @@ _OTHER_FAMILY = "It was probably trained for another family."
 
 
 @dataclass(frozen=True)
-class Target:
+class LoraTarget:
     """What one module changes in the slot `network`: for each weight, the rows of the change that it gets."""
 
     module: Module
@@ -85,13 +85,13 @@ def _rows(lora: LoraFile, module: Module, counterpart: Counterpart, network: Net
     return dict(zip(shapes, np.split(order, np.cumsum(counts)[:-1]), strict=True))
 
 
-def _once_each(lora: LoraFile, targets: list[Target]) -> list[Target]:
+def _once_each(lora: LoraFile, targets: list[LoraTarget]) -> list[LoraTarget]:
     """Some files hold a change under two spellings. As in diffusers, the one with its own names counts."""
 
-    def has_own_name(target: Target) -> bool:
+    def has_own_name(target: LoraTarget) -> bool:
         return [flattened(name) for name in target.rows] == [flattened(f"{target.module.name}.weight")]
 
-    owners: dict[tuple[str, str], Target] = {}
+    owners: dict[tuple[str, str], LoraTarget] = {}
     kept = []
     for target in sorted(targets, key=has_own_name, reverse=True):
         weights = [(target.network, name) for name in target.rows]
@@ -110,7 +110,7 @@ def _once_each(lora: LoraFile, targets: list[Target]) -> list[Target]:
 
 def targets_of(
     lora: LoraFile, networks: Mapping[str, Network], configs: Mapping[str, Config]
-) -> list[Target]:
+) -> list[LoraTarget]:
     """`configs` are those of all the source's networks. Modules for one that is not built are skipped."""
     slots = [(module, _slot_of(module, configs)) for module in lora.modules]
     wanted = [(module, slot) for module, slot in slots if slot in networks or slot not in configs]
@@ -124,7 +124,7 @@ def targets_of(
             f"nothing, such as {unmatched[0]}. {_OTHER_FAMILY}"
         )
     targets = [
-        Target(module, slot, _rows(lora, module, counterpart, networks[slot]))
+        LoraTarget(module, slot, _rows(lora, module, counterpart, networks[slot]))
         for module, slot, counterpart in found
         if counterpart
     ]
