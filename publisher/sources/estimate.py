@@ -61,17 +61,14 @@ def _estimate(recipe: Recipe, lineage: Lineage) -> SourceEstimate:
     networks = source_networks(recipe)
     place = locate(recipe.source, lineage.source, networks)
     files = model_files.files_used(place, networks)
-    others = [
-        *((one, lineage.swaps[name], [name]) for name, one in recipe.swaps.items()),
-        *((one, pinned.origin, []) for one, pinned in zip(recipe.loras, lineage.loras, strict=True)),
-        *(
-            (one, pinned.origin, [])
-            for one, pinned in zip(recipe.embeddings, lineage.embeddings, strict=True)
-        ),
-    ]
-    for location, origin, wanted in others:
-        if location and origin and not location.path:
-            files += model_files.files_used(locate(location, origin, wanted), wanted)
+    swapped = {
+        name: model_files.files_used(locate(one, lineage.swaps[name], [name]), [name])
+        for name, one in recipe.swaps.items()
+    }
+    files += [file for used in swapped.values() for file in used]
+    origins = [each.origin for each in lineage.loras] + [each.origin for each in lineage.embeddings]
+    for location, origin in zip((*recipe.loras, *recipe.embeddings), origins, strict=True):
+        files += [] if location.path else model_files.files_used(locate(location, origin), [])
     controls = {}
     for name, location in recipe.controlnets.items():
         used = model_files.files_used(
@@ -92,13 +89,12 @@ def _estimate(recipe: Recipe, lineage: Lineage) -> SourceEstimate:
             lent = family.architecture.networks.keys() - by_network.keys()
             weights = {name: model_files.weight_files(lender / name) for name in lent} if lender else {}
             files += [file for name in weights.keys() & networks for file in weights[name]]
-            by_network = _by_million(family.architecture.networks) | by_network
+            counted = {name: _parameters_in(each, name) for name, each in weights.items() if each}
+            by_network = _by_million(family.architecture.networks) | counted | by_network
         by_network = (_by_million(_VAE) if recipe.vae else {}) | by_network
-    for name, location in recipe.swaps.items():
-        if not by_network.get(name):  # A folder need not have the weights that the recipe replaces.
-            by_network[name] = _parameters_in(
-                model_files.files_used(locate(location, lineage.swaps[name], [name]), [name]), name
-            )
+    for name, used in swapped.items():
+        # A folder need not have the weights that the recipe replaces.
+        by_network[name] = by_network.get(name) or _parameters_in(used, name)
     parameters = _of_export(place) if _is_export(place) else _by_component(_built_part(by_network))
     download = sum(file.size() for file in set(files) if file.is_file() and not file.is_at_hand())
     licences = {file.path.name for folder in licensed for file in model_files.licence_files(folder)}

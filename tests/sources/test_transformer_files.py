@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
+from diffusers import AutoencoderTiny
 from diffusers.loaders import single_file_utils as theirs
 
 from publisher.checkpoint import StoredTensor
@@ -21,6 +22,7 @@ from publisher.sources.formats.tensors import Extent
 from publisher.sources.locations import pinning
 from publisher.sources.opening import open_checkpoint
 from tests import models
+from tests.building import build, manifest_of
 from tests.sources.support import (
     arrays_of,
     assert_holds,
@@ -291,6 +293,17 @@ def test_a_network_that_does_not_fit_is_refused(tiny, tmp_path, family, field, d
     place = save(weights_in(folder), tmp_path / f"{name}.safetensors") if name else folder
     with pytest.raises(SourceError, match=message):
         opened(tiny(family), **{field: at(place)})
+
+
+def test_a_tiny_autoencoder_draws_and_the_other_familys_is_refused(tiny, tmp_path):
+    torch.manual_seed(0)
+    file = save(AutoencoderTiny(latent_channels=16).state_dict(), tmp_path / "taef1.safetensors")
+    artifact = build(tmp_path / "build", tiny(Z_IMAGE), vae={"path": str(file)})
+    assert json.loads((artifact / "vae_decoder/config.json").read_text())["_class_name"] == "AutoencoderTiny"
+    assert manifest_of(artifact)["drawing"]["psnr"] > 60
+    for family, message in ((MEDIUM, "for FLUX.1 and Z-Image"), (KLEIN, "needs an AutoencoderKLFlux2")):
+        with pytest.raises(SourceError, match=message):
+            opened(tiny(family), vae=at(file))
 
 
 def test_an_encoder_for_another_vocabulary_is_refused(tiny, tmp_path):
