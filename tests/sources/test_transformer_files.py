@@ -24,7 +24,6 @@ from publisher.sources.opening import open_checkpoint
 from tests import models
 from tests.building import build, manifest_of
 from tests.sources.support import (
-    arrays_of,
     assert_holds,
     assert_same_weights,
     copy_of,
@@ -121,8 +120,8 @@ def test_a_fused_tensor_is_read_once(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(
         Extent, "_fill", lambda self, buffer: counts.append(len(buffer)) or fill(self, buffer)
     )
-    arrays = arrays_of(transformer)
-    assert sum(counts) == sum(array.nbytes for array in arrays.values())
+    matrices = [tensor.read() for tensor in transformer.tensors.values() if len(tensor.shape) == 2]
+    assert sum(counts) == sum(matrix.nbytes for matrix in matrices)
 
 
 def test_files_beside_a_transformer_are_used_and_the_rest_is_downloaded(
