@@ -37,7 +37,9 @@ def plan(*arguments):
     return json.loads(result.stdout)
 
 
-@pytest.mark.parametrize("kind", ["sd15", "sdxl-refiner", "vae", "file", "zip", "ir"])
+@pytest.mark.parametrize(
+    "kind", ["sd15", "sdxl-refiner", "flux1-dev", "z-image-turbo", "vae", "file", "zip", "ir"]
+)
 def test_a_dry_run_lists_every_file_that_is_then_sent(tiny, hub, kind):
     source, fields, variant = {"path": str(tiny(kind if kind in (*FAMILIES, "vae") else "sd15"))}, {}, {}
     if kind == "vae":
@@ -131,7 +133,7 @@ def test_the_default_catalogue_fits_a_free_account_twice(monkeypatch):
 
     def of_the_real_model(recipe, lineage):
         family = next((one.name for one in FAMILIES.values() if one.repo == recipe.source.repo), None)
-        networks = estimate._of_file_size(4 * 10**9 if family else 1, family)
+        networks = estimate._by_million(FAMILIES[family].architecture.networks if family else estimate._VAE)
         networks |= {"safety_checker": 304e6} if (family or "").startswith("sd1") else {}
         return estimate.SourceEstimate(estimate._by_component(networks), 0, ())
 
