@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -33,6 +34,7 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 PYTHON = "Scripts/python.exe" if os.name == "nt" else "bin/python"
 SIZE = {"width": 88, "height": 72}
+IR = {"target": "openvino", "precision": "fp16", "format": "openvino"}
 
 
 @pytest.fixture
@@ -41,6 +43,8 @@ def in_their_environment(hub, tmp_path):
         python = ROOT / venv / PYTHON
         assert python.exists(), f"`make test-slow` makes {venv}"
         environment = os.environ | {"HF_HOME": str(tmp_path / "their-cache")}
+        # As on the real Hub, storage must have another host name, or newer clients send it the token.
+        environment["HF_ENDPOINT"] = hub.url.replace("127.0.0.1", "localhost")
         result = subprocess.run(
             [python, *arguments], env=environment, cwd=tmp_path, capture_output=True, text=True
         )
@@ -173,10 +177,7 @@ def transformer_jobs(source, consumers, folder, variant, tmp_path):
         (
             ".venv-intel",
             ["intel"],
-            [
-                (family, {"target": "openvino", "precision": "fp16", "format": "openvino"})
-                for family in ("flux2-klein-4b", "z-image-turbo", "flux1-dev", "sd35-medium")
-            ],
+            [(family, IR) for family in ("flux2-klein-4b", "z-image-turbo", "flux1-dev", "sd35-medium")],
         ),
     ],
     ids=["optimum-onnx", "optimum-intel"],
@@ -196,3 +197,31 @@ def test_the_transformer_families(tiny, venv, consumers, variants, in_their_envi
         with Image.open(tmp_path / job["output"]) as picture:
             least = SAME_IN_FP16 if "fp16" in job["output"] else SAME_IN_FP32
             assert psnr(picture, expected) > least, job["output"]
+
+
+@pytest.mark.parametrize(
+    ("family", "variant", "heading", "venv"),
+    [
+        ("flux1-schnell", {"weights": "int4", "batch": 1}, "With optimum\n", ".venv-consumers"),
+        (
+            "flux2-klein-4b",
+            IR | {"weights": "int4", "precision": "fp32"},
+            "With optimum-intel",
+            ".venv-intel",
+        ),
+    ],
+    ids=["optimum-onnx", "optimum-intel"],
+)
+def test_the_cards_snippet_draws_our_picture_from_4_bit_weights(
+    tiny, family, variant, heading, venv, in_their_environment, tmp_path
+):
+    folder = publish(tiny(family), {"v": variant}, tmp_path, sampling={"size": "96x64"})["v"]
+    ((_, code),) = snippets((folder / "README.md").read_text("utf-8"), heading)
+    # The same noise as ours, and no bf16 on the CPUs that have it.
+    seeded = code.replace("pipeline(", "pipeline(generator=torch.Generator().manual_seed(7), ")
+    exact = seeded.replace('revision="v")', 'revision="v", ov_config={"INFERENCE_PRECISION_HINT": "f32"})')
+    in_their_environment("-c", f"import torch\n{exact}", venv=venv)
+    prompt = re.search(r'prompt=\[?"(.*?)"', code)[1]
+    (expected,) = draw(publisher.load_pipeline(folder), prompt=prompt, num_inference_steps=None)
+    with Image.open(tmp_path / "picture.png") as picture:
+        assert psnr(picture, expected) > SAME_IN_FP16
