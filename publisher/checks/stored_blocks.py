@@ -15,7 +15,7 @@ from publisher.errors import CheckError
 from publisher.template import BlockGrid, Template, Weight
 from publisher.weights.block_grid import Blocks, dequantized, reaches, smallest_exact_scale, steps_of, tiles
 from publisher.weights.block_layouts import read_back
-from publisher.weights.evaluation import unchecked_pieces
+from publisher.weights.evaluation import narrow_pieces
 from publisher.weights.moving import FP32, cast
 from publisher.weights.shared_reads import read_once
 from publisher.weights.tracing_back import traced_back
@@ -86,11 +86,11 @@ class StoredBlocks:
 
         def require(matrix: _Matrix) -> None:
             stored, grid, start = self._read(matrix), matrix.grid, 0
-            for piece in unchecked_pieces(matrix.weight, shared, FP32):
+            for piece in narrow_pieces(matrix.weight, shared, FP32):
                 exact = piece.reshape(-1, grid.size)
                 blocks = stored.part(slice(start, start := start + len(exact)))
                 for tile in tiles(len(exact), grid):
-                    if fault := _fault_in(exact[tile], blocks.part(tile), grid):
+                    if fault := _fault_in(cast(exact[tile], FP32), blocks.part(tile), grid):
                         raise CheckError(f"its weight {matrix.codes} has {fault}.")
 
         pool = ThreadPoolExecutor(WORKERS)

@@ -23,7 +23,7 @@ _REPEATED = re.compile(r"\.\d+\.")
 # A layer that should be floats has 8 bits all the same if it has more values than this.
 _MOST_IN_FLOATS = 2**24
 # Of all values, the share that comes first and gets 8 bits, and the most that gets them by its own error.
-# In flan-t5-base, the first eighth of the layers causes a third of the squared error.
+# Rounded one at a time, the first sixth of flan-t5-base's layers gave over two fifths of the squared error.
 _WIDE_SHARE = 1 / 8
 # A layer of this many values or fewer that conditions a block costs too little to be worth the risk.
 _SMALL_CONDITIONING = 2**22
@@ -114,9 +114,12 @@ def choose_bits(
     outer = [layer for layer in free if not _REPEATED.search(layer.module) or layer.is_table]
     large = [layer for layer in outer if _values([layer]) > _MOST_IN_FLOATS]
     wide = _sensitive(repeated, errors_of) if usual < WIDE_BITS and repeated else {}
-    wide[f"large layers outside the repeated blocks ({_listed(large)})"] = large
+    products = [layer for layer in large if not layer.is_table]
+    wide[f"large layers outside the repeated blocks ({_listed(products)})"] = products
     bits = {name: usual for layer in repeated for name in layer.tensors}
-    bits |= {name: WIDE_BITS for group in wide.values() for layer in group for name in layer.tensors}
+    bits |= {
+        name: WIDE_BITS for group in (large, *wide.values()) for layer in group for name in layer.tensors
+    }
     # Tables need no operator of the target's.
     left = [
         layer
@@ -135,6 +138,8 @@ def choose_bits(
     if usual < WIDE_BITS:
         width = "8 bits" if WIDE_BITS in form.bits else "floats"
         sentences += [f"Kept in {width}: {what}." for what, group in wide.items() if group]
+        if tables := [layer for layer in large if layer.is_table]:
+            sentences.append(f"Kept in 8 bits: the large tables ({_listed(tables)}).")
     if small := [layer for layer in outer if layer not in large]:
-        sentences.append(f"Kept in floats: the layers outside the repeated blocks ({_listed(small)}).")
+        sentences.append(f"Kept in floats: the small layers outside the repeated blocks ({_listed(small)}).")
     return dict(sorted(bits.items())), sentences

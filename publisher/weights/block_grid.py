@@ -12,9 +12,11 @@ import numpy as np
 
 from publisher.arrays import Array
 from publisher.template import BlockGrid
+from publisher.weights.moving import FP32, cast
 
 # The candidates for a block's scale, as how many steps its largest weight lies from zero. None moves that
 # weight by more than half a step: clipping it lowers the weights' own error, and raises the network's.
+# There may be up to eight.
 _REACHES = {
     4: (8, 8.4375, 8.25, 8.125, 7.8125, 7.625, 7.4375, 7.25),
     8: (128, 127.25, 126.5, 125.75),
@@ -69,7 +71,9 @@ def _best_reach(columns: Array, peak: Array, opposite: Array, grid: BlockGrid) -
     # The largest weight of the other sign may round to a code that does not exist, and get the one before.
     excess = np.maximum(candidates[:, None] * (opposite / peak) - np.float32(grid.middle - 0.5), 0)
     in_steps = errors * np.float32(2**-10) + excess * np.float32(2)
-    return candidates[np.argmin(in_steps / np.square(candidates[:, None]), axis=0)]  # type: ignore[no-any-return]
+    # Such floats sort as their bits do. With its number in the last of those, the least is found quickly.
+    ranks = (in_steps / np.square(candidates[:, None])).view(np.int32) & ~7
+    return candidates[(ranks | np.arange(len(candidates), dtype=np.int32)[:, None]).min(axis=0) & 7]  # type: ignore[no-any-return]
 
 
 def _as_stored(scales: Array, peak: Array, grid: BlockGrid) -> Array:
@@ -82,9 +86,20 @@ def _as_stored(scales: Array, peak: Array, grid: BlockGrid) -> Array:
     return scales.astype(grid.scale_type).astype(np.float32)
 
 
+def _packed_rows(columns: Array, bits: int) -> Array:
+    """The codes of each column as a row of bytes. Joined into words first, they are fewer to transpose."""
+    while bits < 32:
+        word = np.dtype(f"<u{bits // 4}")
+        joined = columns[1::2].astype(word)
+        joined *= word.type(1 << bits)
+        joined += columns[::2]
+        columns, bits = joined, 2 * bits
+    return columns.T.copy().view(np.uint8)
+
+
 def _round_tile(blocks: Array, grid: BlockGrid) -> tuple[Array, Array]:
     # With a block in each column, numpy works on many blocks at once.
-    columns = blocks.T.astype(np.float32, order="C")
+    columns = cast(blocks.view(f"u{blocks.itemsize}").T.copy().view(blocks.dtype), FP32)
     above, below = columns.max(axis=0), -columns.min(axis=0)
     peak = np.maximum(np.maximum(above, below), _SMALLEST_PEAK)
     scales = peak / _best_reach(columns, peak, np.minimum(above, below), grid)
@@ -95,7 +110,7 @@ def _round_tile(blocks: Array, grid: BlockGrid) -> tuple[Array, Array]:
     columns.clip(-grid.middle, grid.middle - 1, out=columns)
     codes = columns.astype(np.int8).view(np.uint8)
     codes += np.uint8(grid.middle)
-    return (codes[::2] + codes[1::2] * np.uint8(16) if grid.bits == 4 else codes).T, scales
+    return _packed_rows(codes, grid.bits), scales
 
 
 def empty_blocks(shape: tuple[int, ...], grid: BlockGrid) -> Blocks:

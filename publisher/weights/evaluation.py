@@ -12,12 +12,12 @@ from publisher.template import Template, Weight
 from publisher.weights.block_grid import empty_blocks, round_into
 from publisher.weights.block_layouts import laid_out
 from publisher.weights.int8_grid import in_steps, int8_steps, per_step
-from publisher.weights.moving import FP32, cast, transposed
+from publisher.weights.moving import BF16, FP16, FP32, cast, transposed
 
 # The bits of infinity, and the sign's, in floats of 16 bits.
-_INFINITY, _SIGN = {"float16": 0x7C00, "bfloat16": 0x7F80}, 0x8000
+_INFINITY, _SIGN = {FP16: 0x7C00, BF16: 0x7F80}, 0x8000
 # The values that are converted at a time, so that a large weight is never whole in a wider type.
-_PIECE = 2**20
+_PIECE = 2**18
 
 
 def _arithmetic(weight: Weight, first: Array, *others: Array) -> Array:
@@ -58,21 +58,24 @@ def _compute(weight: Weight, tensors: Mapping[str, StoredTensor], dtype: np.dtyp
     return np.concatenate([cast(each, dtype) if is_mixed else each for each in operands], weight.indices[0])
 
 
-def unchecked_pieces(
+def narrow_pieces(
     weight: Weight, tensors: Mapping[str, StoredTensor], dtype: np.dtype[Any]
 ) -> Iterator[Array]:
-    """The weight's values in order, as flat arrays whose lengths are a power of two, but for the last."""
+    """The weight's values in order, in `dtype` or in a narrower type that holds them.
+
+    The arrays are flat, and their lengths are a power of two, but for the last.
+    """
     is_scaled = weight.op == "scale"
     whole = _compute(weight.operands[0], tensors, FP32) if is_scaled else _compute(weight, tensors, dtype)
     flat = np.ascontiguousarray(whole).reshape(-1)
     del whole
     for start in range(0, max(flat.size, 1), _PIECE):
         piece = flat[start : start + _PIECE]
-        yield cast(_arithmetic(weight, cast(piece, FP32)) if is_scaled else piece, dtype)
+        yield cast(_arithmetic(weight, cast(piece, FP32)), dtype) if is_scaled else piece
 
 
 def _is_finite(array: Array) -> bool:
-    infinity = _INFINITY.get(array.dtype.name)
+    infinity = _INFINITY.get(array.dtype)
     if infinity is None or not array.size:
         return bool(np.isfinite(array).all())
     # As integers, the largest positive and the largest negative number; numpy's own test is far slower.
@@ -81,7 +84,8 @@ def _is_finite(array: Array) -> bool:
 
 def pieces(weight: Weight, tensors: Mapping[str, StoredTensor], dtype: np.dtype[Any]) -> Iterator[Array]:
     """The weight's values in order, as flat arrays that hold only finite numbers."""
-    for piece in unchecked_pieces(weight, tensors, dtype):
+    for narrow in narrow_pieces(weight, tensors, dtype):
+        piece = cast(narrow, dtype)
         if not _is_finite(piece):
             raise _not_finite(weight, tensors, dtype)
         yield piece
@@ -100,7 +104,7 @@ def evaluate_blocks(codes: Weight, tensors: Mapping[str, StoredTensor]) -> tuple
     (matrix,), grid = codes.operands, codes.grid
     assert grid is not None
     blocks, start = empty_blocks(matrix.shape, grid), 0
-    for piece in unchecked_pieces(matrix, tensors, FP32):
+    for piece in narrow_pieces(matrix, tensors, FP32):
         round_into(blocks.part(slice(start, start := start + piece.size // grid.size)), piece, grid)
     if not _is_finite(blocks.scales):
         raise _not_finite(matrix, tensors, blocks.scales.dtype)

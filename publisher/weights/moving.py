@@ -3,13 +3,14 @@
 import functools
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
 
 from publisher.arrays import Array
 
-FP32 = np.dtype(np.float32)
+FP32, FP16, BF16 = (np.dtype(each) for each in (np.float32, np.float16, ml_dtypes.bfloat16))
 _BLOCK_ROWS = 32
 
 
@@ -28,10 +29,12 @@ def _caster(source: np.dtype[Any], result: np.dtype[Any]) -> Any:
 
 
 def cast(array: Array, dtype: np.dtype[Any]) -> Array:
-    if array.dtype.name == "bfloat16" and dtype.name in ("float32", "float16") and array.ndim:
+    if array.dtype == BF16 and dtype in (FP32, FP16) and array.ndim:
         # These are the upper halves of fp32 numbers.
-        array = np.left_shift(array.view(np.uint16), 16, dtype=np.uint32).view(FP32)
-    if {array.dtype.name, dtype.name} != {"float16", "float32"} or not array.ndim:
+        wide = array.view(np.uint16).astype(np.uint32)
+        wide <<= 16
+        array = wide.view(FP32)
+    if {array.dtype, dtype} != {FP16, FP32} or not array.ndim:
         with np.errstate(over="ignore", invalid="ignore"):
             return array.astype(dtype, copy=False)
     # onnxruntime uses the CPU's conversion instructions, and numpy does not.
