@@ -21,7 +21,10 @@ from publisher.sources.locations.places import Place
 LATENT_STATISTICS = ("scaling_factor", "latents_mean", "latents_std")
 # The two official VAEs' post_quant_conv are 0.36 apart, and fine-tuning moves one by far less than this.
 _NEAR = 0.12
-_SPACES = [architecture.latent_space for architecture in ARCHITECTURES.values()]
+
+
+def _spaces() -> list[LatentSpace]:
+    return [architecture.latent_space for architecture in ARCHITECTURES.values()]
 
 
 def _latent_space_of(file: SingleFile) -> LatentSpace | None:
@@ -34,9 +37,9 @@ def _latent_space_of(file: SingleFile) -> LatentSpace | None:
         ).architecture.latent_space
     layer = file.vae.get("post_quant_conv.weight")
     if not layer or layer.shape != (4, 4, 1, 1):
-        return next((each for each in _SPACES if file.place.sha256() in each.files), None)
+        return next((each for each in _spaces() if file.place.sha256() in each.files), None)
     weights = layer.read().astype(np.float64).ravel()
-    known = (each for each in _SPACES if each.post_quant_conv)
+    known = (each for each in _spaces() if each.post_quant_conv)
     return next(
         (each for each in known if np.linalg.norm(weights - np.array(each.post_quant_conv)) < _NEAR), None
     )
@@ -49,7 +52,7 @@ def _words_in(place: Place) -> set[str]:
 def _space_by_name(place: Place, wanted: LatentSpace) -> LatentSpace | None:
     """The VAEs of FLUX.1 and Stable Diffusion 3 differ in no tensor's name or shape."""
     words = _words_in(place)
-    named = [each for each in _SPACES if wanted.words and words.intersection(each.words)]
+    named = [each for each in _spaces() if wanted.words and words.intersection(each.words)]
     return wanted if wanted in named else next(iter(named), None)
 
 
@@ -84,8 +87,8 @@ def _require_fitting_tiny(place: Place, original: Config, space: LatentSpace) ->
         [place] if place.is_file() else model_files.weight_files(diffusers_folder.slot_folder(place, "vae"))
     )
     words, hashes = _words_in(place) - {""}, {file.sha256() for file in files}
-    found = [each for each in _SPACES if each.tiny[1] in hashes] or [
-        each for each in _SPACES if each.tiny[0] in words
+    found = [each for each in _spaces() if each.tiny[1] in hashes] or [
+        each for each in _spaces() if each.tiny[0] in words
     ]
     _require_space(place, space if space in found else next(iter(found), None), space)
 
