@@ -218,7 +218,15 @@ class Suite:
         picture = self.work / "picture.png"
         picture.unlink(missing_ok=True)
         return self._ours(
-            "generate", _in_file_cache(artifact), _PROMPT, "--size", "512x512", "-o", picture, *arguments
+            "generate",
+            _in_file_cache(artifact),
+            "--prompt",
+            _PROMPT,
+            "--size",
+            "512x512",
+            "-o",
+            picture,
+            *arguments,
         )
 
     def four_bits(self) -> Iterator[Row]:
