@@ -31,7 +31,11 @@ def _stored(tensor: StoredTensor) -> torch.Tensor:
 
 
 def _read(tensor: StoredTensor, dtype: str) -> torch.Tensor:
-    return _stored(tensor).to(getattr(torch, dtype))
+    stored = _stored(tensor)
+    if stored.dtype == getattr(torch, dtype):
+        return stored
+    # numpy asks for huge pages. With torch's own memory, most of the time goes into page faults.
+    return torch.from_numpy(np.empty(tensor.shape, dtype)).copy_(stored)
 
 
 def _look_up(table: StoredTensor, dtype: str, indices: torch.Tensor) -> torch.Tensor:
