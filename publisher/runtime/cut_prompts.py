@@ -29,7 +29,7 @@ def _noting_cuts(base: Any) -> Any:
 
 def note_cuts(tokenizer: Any) -> None:
     """Have the tokenizer say what it cuts. Only it sees the text that a pipeline makes of a prompt."""
-    tokenizer.__class__ = _noting_cuts(type(tokenizer))
+    tokenizer.__class__ = _noting_cuts(tokenizer.__class__)
 
 
 @contextmanager

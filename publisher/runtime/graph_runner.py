@@ -1,5 +1,7 @@
 """A graph behind its declared signature: any batch and any float type in, whatever the graph has fixed."""
 
+import ctypes
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -12,6 +14,12 @@ from publisher.arrays import Arrays
 from publisher.artifact.manifest import Port
 from publisher.errors import PublisherError
 from publisher.runtime.graphs import Graph
+
+
+def _return_free_memory() -> None:
+    """glibc would keep the gigabytes of a closed graph's packed weights, beside those of the next graph."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 class GraphRunner:
@@ -43,7 +51,8 @@ class GraphRunner:
 
     def close(self) -> None:
         """Free the graph's memory. A later call opens it again."""
-        self.__dict__.pop("graph", None)
+        if self.__dict__.pop("graph", None) is not None:
+            _return_free_memory()
 
     def __call__(self, given: Mapping[str, NDArray[Any]]) -> Arrays:
         """An input with a single row, such as the timestep, serves every row of the batch.
