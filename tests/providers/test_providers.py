@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from publisher.runtime.sessions import obstacle
+from publisher.targets.block_forms import BLOCK_FORMS
 from publisher.targets.providers import TARGETS
 from tests.building import manifest_of, write_recipe
 from tests.models import make_pipeline
@@ -16,6 +17,7 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 # A comma-separated list of further targets whose provider is installed here, such as `directml` or `cuda`.
 INSTALLED = [name for name in os.environ.get("PUBLISHER_TEST_TARGETS", "").split(",") if name]
+TRANSFORMERS = ["flux2-klein-4b", "z-image-turbo", "flux1-dev", "sd35-medium"]
 
 
 def environment_for(target):
@@ -38,30 +40,48 @@ def environment_for(target):
     }
 
 
-@pytest.mark.parametrize(
-    "family",
-    ["sd15", "sd21", "sdxl-base", "wide", "flux2-klein-4b", "z-image-turbo", "flux1-dev", "sd35-medium"],
-)
+def require_native_checks(folder, source, target, variants, **fields):
+    variants = {f"v{number}": variant | {"target": target} for number, variant in enumerate(variants)}
+    recipe = write_recipe(folder, source, variants, **fields)
+    command = [sys.executable, "-m", "publisher", "build", recipe, "-o", folder / "out"]
+    subprocess.run(command, env=os.environ | environment_for(target), check=True)
+    for tag in variants:
+        checks = [each["check"] for each in manifest_of(folder / "out" / tag)["components"].values()]
+        assert {(check["provider"], check["native"]) for check in checks} == {
+            (TARGETS[target].provider, True)
+        }
+
+
+@pytest.mark.parametrize("family", ["sd15", "sd21", "sdxl-base", "wide", *TRANSFORMERS])
 @pytest.mark.parametrize("target", INSTALLED or ["openvino", "webgpu"])
 def test_passes_the_gate_on_the_real_provider(tiny, tmp_path, target, family):
     # The wide UNet has the channel counts that BiasSplitGelu and BiasAdd need.
     wide = {"block_out_channels": [320, 32, 32]}
     source = make_pipeline("sd15", tmp_path / "source", unet=wide) if family == "wide" else tiny(family)
-    variants = {precision: {"target": target, "precision": precision} for precision in ("fp32", "fp16")}
-    command = [
-        sys.executable,
-        "-m",
-        "publisher",
-        "build",
-        write_recipe(tmp_path, source, variants),
-        "-o",
-        tmp_path / "out",
-    ]
-    subprocess.run(command, env=os.environ | environment_for(target), check=True)
-    for tag in variants:
-        checks = [
-            component["check"] for component in manifest_of(tmp_path / "out" / tag)["components"].values()
-        ]
-        assert {(check["provider"], check["native"]) for check in checks} == {
-            (TARGETS[target].provider, True)
-        }
+    require_native_checks(tmp_path, source, target, [{"precision": "fp32"}, {"precision": "fp16"}])
+
+
+@pytest.mark.parametrize("family", ["sdxl-base", *TRANSFORMERS] if INSTALLED else ["z-image-turbo"])
+@pytest.mark.parametrize("target", INSTALLED or ["openvino", "webgpu"])
+def test_weights_in_blocks_pass_on_the_real_provider(tiny, tmp_path, target, family):
+    form = BLOCK_FORMS[target]
+    precisions = [each for each in form.precisions if each != "bf16" or family in TRANSFORMERS]
+    # Four bits come with eight for the text encoder and the sensitive layers.
+    variants = [{"precision": each, "weights": "int4"} for each in precisions]
+    require_native_checks(tmp_path, tiny(family), target, variants)
+
+
+@pytest.mark.parametrize("family", TRANSFORMERS)
+@pytest.mark.parametrize("target", [name for name in INSTALLED if "bf16" in TARGETS[name].precisions])
+def test_bf16_passes_on_the_real_provider(tiny, tmp_path, target, family):
+    fixed = {"size": "64x96", "batch": 1}
+    require_native_checks(
+        tmp_path, tiny(family), target, [{"precision": "bf16"}, {"precision": "bf16"} | fixed]
+    )
+
+
+@pytest.mark.parametrize("family", ["sd15", "sdxl-base"])
+@pytest.mark.parametrize("target", INSTALLED)
+def test_a_controlnet_passes_on_the_real_provider(tiny, controlnet, tmp_path, target, family):
+    controlnets = {"canny": {"path": str(controlnet(family))}}
+    require_native_checks(tmp_path, tiny(family), target, [{"precision": "fp16"}], controlnets=controlnets)
