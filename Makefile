@@ -26,7 +26,7 @@ test: .venv/has-dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 4
 
 test-slow: .venv/has-dev .venv-consumers/ready .venv-intel/ready $(PROVIDERS)
-	$(BIN)/python -m pytest -m slow
+	$(BIN)/python -m pytest -m slow -n auto --maxprocesses 2
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

@@ -23,6 +23,10 @@ os.environ |= {
     "ORT_DISABLE_TELEMETRY": "1",
     "PUBLISHER_CACHE": str(_home / "cache"),
 }
+# Threads that spin while they wait for a core take it from the other workers.
+if _workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+    _threads = str(max(1, (os.cpu_count() or 1) // int(_workers)))
+    os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "ORT_INTRA_OP_NUM_THREADS"), _threads)
 
 
 def pytest_unconfigure():

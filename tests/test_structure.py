@@ -6,6 +6,7 @@ from pathlib import Path
 
 import publisher
 from publisher.families.slots import CONTROLNETS, SLOTS
+from publisher.networks.graph_module import GraphModule
 from publisher.networks.kinds import all_kinds, kind_of
 
 PACKAGE = Path(publisher.__file__).parent
@@ -43,4 +44,4 @@ def test_each_network_has_all_its_parts_for_each_role_of_its_slots():
             assert kind.torch_network.calls.keys() == kind.check_inputs.keys() == slot.components.keys(), (
                 kind.folder
             )
-            assert kind.stand_in.__module__ == f"publisher.networks.{kind.folder}.stand_in"
+            assert issubclass(kind.stand_in, GraphModule)

@@ -9,7 +9,7 @@ import onnx
 from onnx.helper import make_node, make_tensor
 from onnx.numpy_helper import from_array
 
-from publisher.graph.passes.block_conversion import INT8_ACCURACY
+from publisher.targets.block_forms import INT8_ACCURACY
 
 _CODE_TYPES = {4: onnx.TensorProto.UINT4, 8: onnx.TensorProto.UINT8}
 
@@ -52,7 +52,7 @@ def _chain(
 
 def spell_out_blocks(graph: onnx.GraphProto) -> None:
     tensors = {tensor.name: tensor for tensor in graph.initializer}
-    nodes, constants, reshaped = [], [], set()
+    nodes, constants, reshaped = [], [], set[str]()
     for node in graph.node:
         chain, own = _chain(node, tensors) if node.op_type == "MatMulNBits" else ([node], [])
         nodes += chain
@@ -60,6 +60,6 @@ def spell_out_blocks(graph: onnx.GraphProto) -> None:
         reshaped.update(node.input[1:] if own else ())
     declared = [value for value in graph.value_info if value.name not in reshaped]
     for field, items in (("node", nodes), ("value_info", declared)):
-        graph.ClearField(field)  # type: ignore[arg-type]
+        graph.ClearField(field)
         getattr(graph, field).extend(items)
     graph.initializer.extend(constants)

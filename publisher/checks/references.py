@@ -118,18 +118,6 @@ class References(ABC):
         return self.outputs(encoder, Probe(probe.batch, probe.height, probe.width))["latent_sample"]
 
     def tokenize(self, component: str, probe: Probe) -> Arrays:
-        from publisher.checks.source_pipeline import source_tokenizer
+        from publisher.checks.source_pipeline import source_tokens
 
-        tokenizer = source_tokenizer(self.checkpoint, component)
-        prompts = [probe.prompts[at % len(probe.prompts)] for at in range(probe.batch)]
-        if tokenizer.chat_template:
-            chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
-            prompts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
-        tokens = tokenizer(
-            prompts,
-            padding="max_length",
-            max_length=probe.tokens,
-            truncation=True,
-            return_attention_mask=True,
-        )
-        return {name: np.array(tokens[name], np.int64) for name in ("input_ids", "attention_mask")}
+        return source_tokens(self.checkpoint, component, probe)

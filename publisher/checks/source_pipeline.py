@@ -7,11 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from publisher.arrays import Arrays
 from publisher.artifact.manifest import Manifest
 from publisher.checkpoint import SCHEDULER_FILE, Checkpoint
 from publisher.families.components import TOKENIZER_OF
 from publisher.families.family import Task
 from publisher.networks.kinds import settings_of
+from publisher.networks.probes import Probe
 from publisher.runtime.drawing import Request
 from publisher.runtime.pipeline_parts import matches_flow
 from publisher.runtime.pipelines import (
@@ -46,6 +50,19 @@ def source_tokenizer(checkpoint: Checkpoint, encoder: str) -> Any:
         tokenizer = load_tokenizer(folder / name, positions)
     tokenizer.add_tokens(checkpoint.added_tokens.get(name, []))
     return tokenizer
+
+
+def source_tokens(checkpoint: Checkpoint, encoder: str, probe: Probe) -> Arrays:
+    """`input_ids` and `attention_mask` of the probe's prompts."""
+    tokenizer = source_tokenizer(checkpoint, encoder)
+    prompts = [probe.prompts[at % len(probe.prompts)] for at in range(probe.batch)]
+    if tokenizer.chat_template:
+        chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+        prompts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
+    tokens = tokenizer(
+        prompts, padding="max_length", max_length=probe.tokens, truncation=True, return_attention_mask=True
+    )
+    return {name: np.array(tokens[name], np.int64) for name in ("input_ids", "attention_mask")}
 
 
 def _diffusers_can_read(pipeline: Any, tokenizer: Any, text: str) -> bool:

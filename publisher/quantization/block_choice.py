@@ -52,8 +52,8 @@ def rounding_error(tensor: StoredTensor, form: BlockForm) -> float:
     grid = BlockGrid(bits=4, size=size, positive_scales=form.positive_scales)
     difference = dequantized(round_to_blocks(sample, grid), grid).reshape(sample.shape) - sample
     # Row by row, so that no sum's order depends on the CPU.
-    errors, sizes = (sum(np.square(each, dtype=np.float64)) for each in (difference, sample))
-    ratios = np.asarray(errors)[np.nonzero(sizes)] / np.asarray(sizes)[np.nonzero(sizes)]
+    errors, sizes = (np.asarray(sum(np.square(each, dtype=np.float64))) for each in (difference, sample))
+    ratios = errors[sizes > 0] / sizes[sizes > 0]
     return math.sqrt(math.fsum(ratios.tolist()) / max(len(ratios), 1))
 
 

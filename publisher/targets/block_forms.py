@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+# MatMulNBits' `accuracy_level` for activations in 8 bits.
+INT8_ACCURACY = 4
+
 
 @dataclass(frozen=True)
 class BlockForm:

@@ -146,7 +146,7 @@ def packed(codes: Array, bits: int) -> Array:
     if bits == 8:
         return codes
     pairs = codes.view("<u2")
-    return (pairs | pairs >> 4).astype(np.uint8)
+    return np.asarray(pairs | pairs >> 4, np.uint8)
 
 
 def steps_of(codes: Array, grid: BlockGrid) -> Array:

@@ -280,7 +280,7 @@ def test_finished_components_are_reused_unless_damaged(tiny, tmp_path, empty_cac
         labels = steps_during(lambda: build(tmp_path, tiny("vae"), components=["vae_encoder"]))
         return [label.split()[0] for label in labels if not label.startswith(("Writing", "Hashing"))]
 
-    assert work() == ["Tracing", "Building", "Running", "Running", "Checking"]
+    assert work() == ["Tracing", "Building", "Running", "Checking"]
     digest = manifest_of(tmp_path / "out/v")["digest"]
     assert work() == []
     weights, (template,) = tmp_path / "out/v/vae_encoder/weights.pb", empty_cache.glob("templates/*")

@@ -10,6 +10,7 @@ from publisher.checks.onnx_slices import sliced_onnx
 from publisher.checks.openvino_slices import OpenVinoLayers
 from publisher.checks.slices import Operation, RunError, cut
 from publisher.errors import CheckError
+from publisher.runtime.graphs import OnnxGraph
 from publisher.runtime.sessions import ProviderError
 from publisher.targets.providers import TARGETS
 from tests.building import build, manifest_of
@@ -109,7 +110,7 @@ def test_a_gpus_provider_gets_the_whole_file(branching, monkeypatch):
 
     def opening(path, target, **options):
         opened.append((path, target.name, options["changed"]))
-        return dict
+        return OnnxGraph(path, TARGETS["cpu"])
 
     monkeypatch.setattr(runs, "OnnxGraph", opening)
     runs.native_graph(branching, TARGETS["cuda"])(given(True))

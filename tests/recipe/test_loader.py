@@ -161,7 +161,7 @@ variants:
         "Choose from: repo, revision, file, path, url, sha256, family, config, ema, prediction_type, "
         "zero_terminal_snr.",
         "  r.yaml:8: variants.a.precision: `fp64` is not known. Did you mean fp16? "
-        "Choose from: fp32, fp16, int8.",
+        "Choose from: fp32, fp16, bf16, int8.",
         "  r.yaml:11: variants.b.opset: the cuda target takes opsets 14 to 18, not 21.",
         "  r.yaml:12: variants.c.target: onnxruntime dropped its ROCm provider in 1.23. "
         "For AMD GPUs on Linux use migraphx.",

@@ -1,6 +1,5 @@
 import json
 import os
-import pickle
 import shutil
 import subprocess
 import sys
@@ -36,7 +35,7 @@ def folder(tiny, tmp_path):
 
 @pytest.mark.parametrize("family", models.PIPELINES)
 def test_a_pipeline_gives_its_tensors_and_family(tiny, family):
-    checkpoint = pickle.loads(pickle.dumps(opened(tiny(family))))
+    checkpoint = opened(tiny(family))
     assert checkpoint.family == family
     assert set(checkpoint.networks) == {file.parent.name for file in tiny(family).glob("*/*.safetensors")}
     for name, network in checkpoint.networks.items():

@@ -65,13 +65,10 @@ class _LoneFeeder:
     def latents(self, probe: Probe) -> Array:
         return noise_latents(self.settings(self.component), probe)
 
-    def tokenize(self, component: str, prompts: list[str], length: int) -> Array:
-        from publisher.checks.source_pipeline import source_tokenizer
+    def tokenize(self, component: str, probe: Probe) -> Arrays:
+        from publisher.checks.source_pipeline import source_tokens
 
-        tokenizer = source_tokenizer(self.checkpoint, component)
-        return np.array(
-            tokenizer(prompts, padding="max_length", max_length=length, truncation=True).input_ids
-        )
+        return source_tokens(self.checkpoint, component, probe)
 
 
 def _fixed_sizes(value: ir.Value) -> dict[int, int]:

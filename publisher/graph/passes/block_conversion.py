@@ -7,11 +7,9 @@ import onnx_ir as ir
 
 from publisher.graph.emitter import Emitter, dtype_of, replace, scope_of, weight_of
 from publisher.graph.passes.rewriting import NodePass, inputs_of
-from publisher.targets.block_forms import BlockForm
+from publisher.targets.block_forms import INT8_ACCURACY, BlockForm
 from publisher.template import BlockGrid, Weight
 
-# MatMulNBits' `accuracy_level` for activations in 8 bits.
-INT8_ACCURACY = 4
 _SIGNED = {4: ir.DataType.INT4, 8: ir.DataType.INT8}
 _TABLE_BLOCK = 32
 
