@@ -100,7 +100,7 @@ class WeightFormat:
     bits: int
     # With the scales, and the layers that stay wider.
     bytes_per_parameter: float
-    # Whether a CPU may round a denoiser's activations to 8 bits, which errs far less than these weights do.
+    # Whether a CPU may round a variant's activations to 8 bits, which errs far less than these weights do.
     rounds_activations: bool
     least_psnr: float
     loss_limit: float

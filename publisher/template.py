@@ -170,7 +170,8 @@ class GraphSpec(Frozen):
 
     `size` is (width, height) in pixels. `keep_fp32` holds patterns of module names within the network.
     `residual_divisor` shrinks a VAE's residual stream. `weights` names the format of weights that are stored
-    in blocks, and `block_bits` has the bits of each tensor that is.
+    in blocks, and `block_bits` has the bits of each tensor that is. With `rounds_activations`, the products
+    with those tensors may round their other factor to 8 bits.
     """
 
     component: str
@@ -189,10 +190,11 @@ class GraphSpec(Frozen):
     quantized: dict[str, ActivationGrids] = {}
     weights: str | None = None
     block_bits: dict[str, int] = {}
+    rounds_activations: bool = False
 
     def in_floats(self) -> "GraphSpec":
         """The same graph with no weights in blocks."""
-        return self.model_copy(update={"weights": None, "block_bits": {}})
+        return self.model_copy(update={"weights": None, "block_bits": {}, "rounds_activations": False})
 
     def keeps_in_fp32(self, module: str) -> bool:
         return any(names_module(pattern, module) for pattern in self.keep_fp32)

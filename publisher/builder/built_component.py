@@ -14,7 +14,6 @@ from publisher.families.components import network_of
 from publisher.precisions import PRECISIONS
 from publisher.quantization import layer_choice
 from publisher.recipe.spec import EVERY_MODULE
-from publisher.targets.block_forms import BLOCK_FORMS
 from publisher.template import GraphSpec
 from publisher.units import format_list
 from publisher.weights.evaluation import require_tensors
@@ -93,10 +92,10 @@ def _make_quantized(build: VariantBuild, specs: Sequence[GraphSpec]) -> list[Bui
 
 
 def _make_in_blocks(build: VariantBuild, specs: Sequence[GraphSpec]) -> list[BuiltComponent]:
-    from publisher.graph.block_templates import block_layers
+    from publisher.graph.block_templates import block_layers, form_of
     from publisher.quantization import block_choice
 
-    first, form = specs[0], BLOCK_FORMS[specs[0].target]
+    first, form = specs[0], form_of(specs[0])
     template, tensors = build.plan(first.in_floats())
     require_tensors(template, tensors, network_of(first.component))
 
@@ -110,7 +109,17 @@ def _make_in_blocks(build: VariantBuild, specs: Sequence[GraphSpec]) -> list[Bui
         return memos.memoized("references", key, block_choice.LayerErrors, measure, build.is_stale)
 
     bits, sentences = block_choice.choose_bits(first, block_layers(template), errors_of)
-    made = _make(build, [spec.model_copy(update={"block_bits": bits}) for spec in specs])
+    try:
+        made = _make(build, [spec.model_copy(update={"block_bits": bits}) for spec in specs])
+    except Fault:
+        raise
+    except CheckError as error:
+        if not first.rounds_activations:
+            raise
+        events.notice(f"{build.tag}: with activations in 8 bits, {error} They are now left as they are.")
+        return _make_in_blocks(
+            build, [spec.model_copy(update={"rounds_activations": False}) for spec in specs]
+        )
     return [replace(each, safeguards=sentences + each.safeguards) for each in made]
 
 

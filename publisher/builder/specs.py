@@ -69,6 +69,7 @@ def graph_spec(checkpoint: Checkpoint, variant: Variant, component: str) -> Grap
     network, role = checkpoint.networks[network_of(component)], role_of(component)
     assert role is not None
     own = PRECISIONS[variant.precision]
+    weights = variant.weights_of(component, is_language_model=network.class_name in (T5, *QWEN3))
     spec = GraphSpec(
         component=component,
         role=role,
@@ -82,7 +83,8 @@ def graph_spec(checkpoint: Checkpoint, variant: Variant, component: str) -> Grap
         size=None if role == "text_encoder" else variant.size,
         batch=variant.batch,
         keep_fp32=variant.modules_in_fp32(component),
-        weights=variant.weights_of(component, is_language_model=network.class_name in (T5, *QWEN3)),
+        weights=weights,
+        rounds_activations=bool(weights) and variant.rounds_activations,
     )
     return kind_of(network.class_name).tune(spec, network)
 

@@ -14,7 +14,6 @@ from publisher.checks.references import References
 from publisher.checks.runs import runtime_identity
 from publisher.checks.unrounded import Unrounded
 from publisher.errors import CheckError
-from publisher.graph.block_templates import rounds_activations
 from publisher.precisions import WEIGHT_FORMATS, coarsest
 from publisher.recipe.spec import EVERY_MODULE
 from publisher.targets.block_forms import BLOCK_FORMS
@@ -63,7 +62,7 @@ def _with_blocks(
         graph,
         unrounded=replace(unrounded, case=rounded[-1 if unrounded.any_size else 0]),
         loss=gate.Loss(WEIGHT_FORMATS[spec.weights], cases),
-        rounds_activations=rounds_activations(spec) or is_unasked,
+        rounds_activations=spec.rounds_activations or is_unasked,
     ), rounded[: len(cases)]
 
 

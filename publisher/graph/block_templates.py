@@ -2,19 +2,18 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from publisher.families.components import STEP_ROLES
 from publisher.graph.emitter import MICROSOFT, UNROUNDED, weight_of
 from publisher.graph.passes.block_conversion import BlockConversionPass, BlockLayer, block_layer
 from publisher.graph.passes.node_naming import NodeNamingPass
 from publisher.graph.passes.weight_sorting import WeightSortingPass
 from publisher.graph.templating import make_template
-from publisher.precisions import WEIGHT_FORMATS
-from publisher.targets.block_forms import BLOCK_FORMS
+from publisher.targets.block_forms import BLOCK_FORMS, BlockForm
 from publisher.targets.providers import TARGETS
 from publisher.targets.target import newest
 from publisher.template import GraphSpec, Template
@@ -44,19 +43,20 @@ def block_layers(template: Template) -> list[BlockLayer]:
     return [layer for layer in layers if not any(other_uses[name] for name in layer.tensors)]
 
 
-def rounds_activations(spec: GraphSpec) -> bool:
-    """Whether the graph lets its products round their activations to 8 bits.
+def form_of(spec: GraphSpec) -> BlockForm:
+    """Activations are rounded in the weights' blocks, and a language model has a few huge ones.
 
-    A text encoder does not. It runs once for a picture, and its few huge activations would drown the rest.
+    In blocks of 32, trained ones lose no more by that than by 8-bit weights.
     """
-    allowed = spec.weights is not None and WEIGHT_FORMATS[spec.weights].rounds_activations
-    return allowed and spec.role in STEP_ROLES and BLOCK_FORMS[spec.target].can_round_activations
+    form = BLOCK_FORMS[spec.target]
+    is_delicate = spec.rounds_activations and spec.role == "text_encoder"
+    return replace(form, sizes=form.sizes[-1:]) if is_delicate else form
 
 
 def with_blocks(template: Template, spec: GraphSpec) -> Template:
     """The template with the tensors of `spec.block_bits` in blocks."""
-    model, form = _model_of(template), BLOCK_FORMS[spec.target]
-    BlockConversionPass(spec.block_bits, form, rounds_activations=rounds_activations(spec))(model)
+    model, form = _model_of(template), form_of(spec)
+    BlockConversionPass(spec.block_bits, form, rounds_activations=spec.rounds_activations)(model)
     RemoveUnusedNodesPass()(model)
     WeightSortingPass(template.parameters)(model)
     for value in (value for node in model.graph for value in node.outputs):

@@ -101,6 +101,12 @@ class Variant(Resolved):
     def narrowest_weights(self) -> WeightFormat | None:
         return narrowest(self.weights.values() if isinstance(self.weights, dict) else [self.weights])
 
+    @property
+    def rounds_activations(self) -> bool:
+        """Whether its products with weights in blocks are to count in 8 bits, which is faster."""
+        stored = self.narrowest_weights
+        return bool(stored and stored.rounds_activations and BLOCK_FORMS[self.target].can_round_activations)
+
     def weights_of(self, component: str, *, is_language_model: bool) -> str | None:
         """The format of the component's weights, or None for floats.
 

@@ -59,15 +59,33 @@ def test_plain_int4_gives_the_denoiser_4_bits_and_the_language_model_8(klein):
     encoder, denoiser = (
         settings_by_module(artifact, name).values() for name in ("text_encoder", "transformer")
     )
-    assert {(each["bits"], each.get("accuracy_level")) for each in encoder} == {(8, None)}
+    assert {(each["bits"], each["accuracy_level"], each["block_size"]) for each in encoder} == {(8, 4, 32)}
     assert {(4, 4), (8, 4)} <= {(each["bits"], each.get("accuracy_level")) for each in denoiser}
     tensors = graph_of(artifact, "text_encoder").graph.initializer
     assert onnx.TensorProto.INT8 in {each.data_type for each in tensors if "embed_tokens" in each.name}
 
     check = records["transformer"]["check"]
     assert check["unrounded_error"] < 1e-4 < check["relative_error"] < check["loss"] / 4
-    assert records["text_encoder"]["check"]["tolerance"] == 1e-4
     assert "Kept in 8 bits: the first" in (artifact / "README.md").read_text("utf-8")
+
+
+def test_plain_int8_rounds_no_activations(tiny, tmp_path):
+    artifact = build(tmp_path, tiny("z-image-turbo"), {"weights": "int8"}, components=["text_encoder"])
+    assert not any("accuracy_level" in each for each in settings_by_module(artifact, "text_encoder").values())
+    assert manifest_of(artifact)["components"]["text_encoder"]["check"]["relative_error"] < 1e-4
+
+
+def test_activations_that_8_bits_would_ruin_are_left_as_they_are(tiny, tmp_path):
+    def add_unused_outliers(tensors):
+        for name in [name for name in tensors if name.endswith("ff.linear_in.weight")]:
+            tensors[name][::16] *= 3000
+            tensors[name.replace("linear_in", "linear_out")][:, ::16] = 0
+
+    file = f"transformer/{models.DIFFUSERS_WEIGHTS}"
+    source = changed_copy(tiny(KLEIN), tmp_path / "in", file, add_unused_outliers)
+    artifact = build(tmp_path, source, INT4, **ALONE)
+    assert not any("accuracy_level" in each for each in settings_by_module(artifact, "transformer").values())
+    assert manifest_of(artifact)["components"]["transformer"]["check"]["relative_error"] < 1e-4
 
 
 def change_one_code(codes, scales):
