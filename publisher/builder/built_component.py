@@ -117,9 +117,8 @@ def _make_in_blocks(build: VariantBuild, specs: Sequence[GraphSpec]) -> list[Bui
         if not first.rounds_activations:
             raise
         events.notice(f"{build.tag}: with activations in 8 bits, {error} They are now left as they are.")
-        return _make_in_blocks(
-            build, [spec.model_copy(update={"rounds_activations": False}) for spec in specs]
-        )
+        exact = [spec.model_copy(update={"rounds_activations": False}) for spec in specs]
+        return _make_in_blocks(build, exact)
     return [replace(each, safeguards=sentences + each.safeguards) for each in made]
 
 
