@@ -38,6 +38,11 @@ def _load(path: Path) -> onnx.ModelProto:
     return onnx.load(path, "protobuf", load_external_data=False)
 
 
+def _has_blocks(model: onnx.ModelProto) -> bool:
+    """The kernels that people get for weights in blocks need them packed."""
+    return any(each.name == "block_size" for node in model.graph.node for each in node.attribute)
+
+
 def lean_options(*, optimized: bool, packed: bool = False) -> Any:
     """For a CPU session in the graph's own order, which holds its weights once unless they are `packed`."""
     onnxruntime = import_onnxruntime()
@@ -52,10 +57,13 @@ def lean_options(*, optimized: bool, packed: bool = False) -> Any:
     return options
 
 
-def cpu_session(path: Path, changed: onnx.ModelProto | None, *, optimized: bool) -> Graph:
+def cpu_session(
+    path: Path, changed: onnx.ModelProto | None, *, optimized: bool, packed: bool = False
+) -> Graph:
     """Open the file itself on the CPU provider, or a changed graph over the same external data."""
     serialized = None if changed is None else changed.SerializeToString()
-    return OnnxGraph(path, TARGETS["cpu"], options=lean_options(optimized=optimized), changed=serialized)
+    options = lean_options(optimized=optimized, packed=packed)
+    return OnnxGraph(path, TARGETS["cpu"], options=options, changed=serialized)
 
 
 def runtime_identity(target: Target, native: bool) -> list[object]:
@@ -84,8 +92,7 @@ def native_graph(
     """The graph on its target's provider, with that provider's optimizer. Only the CPU's runs in slices."""
     model, on_cpu = _load(path), target.provider == CPU_PROVIDER
     is_changed = expose(model.graph, exposed)
-    # The kernels that people get for weights in blocks need them packed.
-    packed = any(each.name == "block_size" for node in model.graph.node for each in node.attribute)
+    packed = _has_blocks(model)
 
     def open_model(part: onnx.ModelProto) -> Graph:
         return OnnxGraph(
@@ -106,8 +113,9 @@ def native_graph(
 def unoptimized_graph(path: Path) -> SlicedGraph:
     """The graph on the CPU provider, for runs too few to win back the seconds of optimizing."""
     model = _load(path)
+    packed = _has_blocks(model)
     return sliced_onnx(
-        model, lambda part: cpu_session(path, None if part is model else part, optimized=False)
+        model, lambda part: cpu_session(path, None if part is model else part, optimized=False, packed=packed)
     )
 
 

@@ -66,6 +66,8 @@ def test_plain_int4_gives_the_denoiser_4_bits_and_the_language_model_8(klein):
 
     check = records["transformer"]["check"]
     assert check["unrounded_error"] < 1e-4 < check["relative_error"] < check["loss"] / 4
+    # With the kernels that round activations, as `generate` has them.
+    assert 30 < manifest["drawing"]["psnr"] < 80
     assert "Kept in 8 bits: the first" in (artifact / "README.md").read_text("utf-8")
 
 
