@@ -34,7 +34,7 @@ _BILLION = 1e9
 _LINEAR_SHARE = {"small": 0.3, "large": 0.87}
 # Peak memory in bytes, from the builds in docs/benchmarks.md.
 _UNCHECKED_MEMORY = 1.1e9
-# With a text encoder's table of tokens, which is read whole.
+# Their layers are larger, and several are rounded at once.
 _UNCHECKED_TRANSFORMER_MEMORY = 2.5e9
 # Graphs run in slices, so little grows with a network. The second figure leaves room for what may.
 _CHECKS_MEMORY = 1e9

@@ -1,6 +1,8 @@
 """Computes one initializer from a checkpoint's tensors, with numpy and without torch."""
 
+import math
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,8 @@ from publisher.weights.moving import BF16, FP16, FP32, cast, transposed
 _INFINITY, _SIGN = {FP16: 0x7C00, BF16: 0x7F80}, 0x8000
 # The values that are converted at a time, so that a large weight is never whole in a wider type.
 _PIECE = 2**18
+# A larger tensor is read in parts. Qwen3's table of tokens takes 1.6 GB when it comes out of a GGUF file.
+_MOST_READ = 2**26
 
 
 def _arithmetic(weight: Weight, first: Array, *others: Array) -> Array:
@@ -58,20 +62,30 @@ def _compute(weight: Weight, tensors: Mapping[str, StoredTensor], dtype: np.dtyp
     return np.concatenate([cast(each, dtype) if is_mixed else each for each in operands], weight.indices[0])
 
 
+def _parts(weight: Weight, tensors: Mapping[str, StoredTensor], dtype: np.dtype[Any]) -> Iterator[Array]:
+    """The weight's rows in order."""
+    count = min(math.ceil(math.prod(weight.shape) / _MOST_READ), math.prod(weight.shape[:1]))
+    rows = tensors[weight.name].rows if weight.op == "load" and count > 1 else None
+    if rows is None:
+        yield _compute(weight, tensors, dtype)
+        return
+    for start, stop in pairwise(weight.shape[0] * at // count for at in range(count + 1)):
+        yield _compute(weight, {weight.name: rows(start, stop)}, dtype)
+
+
 def narrow_pieces(
     weight: Weight, tensors: Mapping[str, StoredTensor], dtype: np.dtype[Any]
 ) -> Iterator[Array]:
     """The weight's values in order, in `dtype` or in a narrower type that holds them.
 
-    The arrays are flat, and their lengths are a power of two, but for the last.
+    The arrays are flat. Each ends with a row, or has a length that is a power of two.
     """
     is_scaled = weight.op == "scale"
-    whole = _compute(weight.operands[0], tensors, FP32) if is_scaled else _compute(weight, tensors, dtype)
-    flat = np.ascontiguousarray(whole).reshape(-1)
-    del whole
-    for start in range(0, max(flat.size, 1), _PIECE):
-        piece = flat[start : start + _PIECE]
-        yield cast(_arithmetic(weight, cast(piece, FP32)), dtype) if is_scaled else piece
+    parts = _parts(weight.operands[0], tensors, FP32) if is_scaled else _parts(weight, tensors, dtype)
+    for part in map(np.ascontiguousarray, parts):
+        for start in range(0, max(part.size, 1), _PIECE):
+            piece = part.reshape(-1)[start : start + _PIECE]
+            yield cast(_arithmetic(weight, cast(piece, FP32)), dtype) if is_scaled else piece
 
 
 def _is_finite(array: Array) -> bool:

@@ -33,5 +33,7 @@ def read_once(weights: Iterable[Weight], tensors: Mapping[str, StoredTensor]) ->
     uses = Counter(load.name for weight in weights for load in weight.loads())
     return {
         name: StoredTensor(tensors[name].shape, _Shared(tensors[name], count).read)
+        if count > 1
+        else tensors[name]
         for name, count in uses.items()
     }

@@ -11,7 +11,7 @@ from publisher.checks import gate, lockstep, slices, stored_blocks
 from publisher.errors import BuildError, CheckError, Fault
 from publisher.precisions import WEIGHT_FORMATS
 from publisher.quantization import block_choice
-from publisher.weights import writer
+from publisher.weights import evaluation, writer
 from tests import models
 from tests.building import build, changed_copy, graph_of, manifest_of
 
@@ -210,13 +210,14 @@ def test_a_layer_that_rounds_badly_gets_8_bits_even_with_no_checks(tiny, tmp_pat
     assert f"measured to round badly ({uneven})" in str(manifest_of(artifact)["components"]["transformer"])
 
 
-def test_threads_and_shards_change_no_weight(tiny, tmp_path, monkeypatch):
-    def files(workers):
+def test_threads_shards_and_reads_in_parts_change_no_weight(tiny, tmp_path, monkeypatch):
+    def files(workers, most_read):
+        monkeypatch.setattr(evaluation, "_MOST_READ", most_read)
         monkeypatch.setattr(writer, "WORKERS", workers)
         artifact = build(tmp_path, tiny(KLEIN), INT4, check="none", rebuild=True, shard_size="50kB", **ALONE)
         return manifest_of(artifact)["files"]
 
-    assert len(first := files(1)) > 15 and first == files(5)
+    assert len(first := files(1, 2**26)) > 15 and first == files(5, 1500)
 
 
 @pytest.mark.parametrize(
