@@ -14,6 +14,9 @@ COMPILE = $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-a
 ifeq ($(shell uname -s),Linux)
 PROVIDERS := .venv-openvino/ready .venv-webgpu/ready .venv-lavapipe/ready
 endif
+ifeq ($(shell dpkg --print-architecture 2>/dev/null; . /etc/os-release 2>/dev/null && echo $$ID),amd64 debian)
+PROVIDERS += .venv-migraphx/ready
+endif
 
 .PHONY: demo test test-slow lint install lock docs
 
@@ -81,4 +84,8 @@ SITE := import sysconfig; print(sysconfig.get_path('purelib'))
 # Vulkan on the CPU, for WebGPU. Debian 12's build is too old.
 .venv-lavapipe/ready:
 	micromamba create --quiet --yes --prefix ./$(@D) --channel conda-forge mesa-lavapipe libvulkan-loader
+	@echo > $@
+
+.venv-migraphx/ready: tests/providers/migraphx/install.sh
+	bash $< $(@D)
 	@echo > $@
