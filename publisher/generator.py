@@ -1,7 +1,7 @@
 """From a reference or a folder to a model that can run here, and to a pipeline."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from os import PathLike, fspath
 from pathlib import Path
@@ -62,13 +62,6 @@ def open_model(
     return model
 
 
-def _chosen(argument: str, read: Callable[[str], str], given: str | None) -> str | None:
-    try:
-        return None if given is None else read(given)
-    except ValueError as error:
-        raise PublisherError(f"The {argument} {error}") from None
-
-
 def load_pipeline(
     ref: str | PathLike[str],
     *,
@@ -95,9 +88,9 @@ def load_pipeline(
     With `keep_loaded`, all the graphs stay in memory between calls. Without it, each is freed as the next is
     loaded, which is the default for the transformer families.
     """
-    scheduler = _chosen("scheduler", vocabulary.scheduler_name, scheduler)
-    spacing = _chosen("spacing", vocabulary.spacing_name, spacing)
-    sigmas = _chosen("sigmas", vocabulary.sigmas_name, sigmas)
+    scheduler = vocabulary.chosen("scheduler", vocabulary.scheduler_name, scheduler)
+    spacing = vocabulary.chosen("spacing", vocabulary.spacing_name, spacing)
+    sigmas = vocabulary.chosen("sigmas", vocabulary.sigmas_name, sigmas)
     model = open_model(ref, source=source, device=device, offline=offline)
     task = task or own_task(model.manifest)
     require_task(

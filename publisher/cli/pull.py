@@ -19,6 +19,7 @@ from publisher.units import format_size
     "-o", "--output", type=click.Path(path_type=Path), metavar="DIR", help="Default: a folder in the cache."
 )
 @click.option("--auto", is_flag=True, help="Pick the best variant for this machine.")
+@click.option("--target", metavar="NAME", help="Pick the best variant for another machine, such as directml.")
 @click.option(
     "--component", "components", multiple=True, metavar="NAME", help="Only this component. May be repeated."
 )

@@ -1,4 +1,4 @@
-"""Which variants can run on this machine, and which of them is best."""
+"""Which variants can run on this machine, and which is best here or for a named target."""
 
 import math
 import os
@@ -41,8 +41,10 @@ def obstacle_to(summary: Manifest | Summary) -> str | None:
     target = TARGETS[summary.variant.target]
     if why := obstacle(target):
         return why
-    installed, needed = import_onnxruntime().__version__, summary.minimum_onnxruntime
-    if needed and _version(installed) < _version(needed):
+    # An older publisher may have claimed less than the target is known to need.
+    claims = (summary.minimum_onnxruntime or "", target.minimum_onnxruntime(summary.variant.opset, ()))
+    installed, needed = import_onnxruntime().__version__, max(claims, key=_version)
+    if _version(installed) < _version(needed):
         return (
             f"It needs onnxruntime {needed}, and this is {installed}: pip install --upgrade {target.package}"
         )
@@ -103,6 +105,24 @@ def best(summaries: Mapping[str, Summary], subject: object) -> tuple[str, str]:
     if unranked:
         why += f"; only a newer publisher can judge {', '.join(unranked)}"
     return tag, f"{why}."
+
+
+def best_for(target: str, summaries: Mapping[str, Summary], subject: object) -> tuple[str, str]:
+    """As `best`, for another machine, of which only the target is known. Nothing here is asked or run."""
+    known = {
+        tag: summary
+        for tag, summary in summaries.items()
+        if not (version_obstacle(summary) or _obstacle_to_ranking(summary.variant))
+    }
+    for name in (target, "generic"):
+        if tags := [tag for tag, summary in known.items() if summary.variant.target == name]:
+            tag, *others = sorted(tags, key=lambda tag: (_rank(known[tag]), tag))
+            why = f"it is made for {target}" if name == target else f"no variant is made for {target}"
+            return tag, f"{why}, and suits it better than {', '.join(others)}." if others else f"{why}."
+    offered = ", ".join(f"{tag} ({summary.variant.target})" for tag, summary in summaries.items())
+    raise PublisherError(
+        f"{subject} has no variant for {target} that this version can judge. It has: {offered}."
+    )
 
 
 def _physical_memory() -> float:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from publisher import events
@@ -18,6 +18,7 @@ from publisher.errors import PublisherError, RecipeError, VerificationError
 from publisher.puller import choice, copies
 from publisher.puller.component_selection import components_named
 from publisher.puller.delivery import ReleaseFiles, deliver
+from publisher.recipe import vocabulary
 from publisher.registry.interface import LostFileError
 from publisher.registry.reference import Destination, Reference, release_tag
 from publisher.registry.repository import Repository, locate, require_name
@@ -45,16 +46,18 @@ def pull(
     output: str | os.PathLike[str] | None = None,
     components: str | Sequence[str] = (),
     auto: bool = False,
+    target: str | None = None,
     runnable: bool = False,
     offline: bool = False,
     signer: RequiredSigner | None = None,
 ) -> Path:
     """A folder of verified, real files: `output`, or one in the cache. `source` is a folder or hf://NAMESPACE.
 
-    `auto` picks the variant for this machine. `runnable` refuses, before the download, one that cannot run
-    here. `offline` takes an earlier pull's copy and asks no registry.
+    `auto` picks the variant for this machine, and `target` that for another one, such as "directml".
+    `runnable` refuses, before the download, one that cannot run here. `offline` takes an earlier pull's copy
+    and asks no registry.
     """
-    request = PullSettings(ref, source, output, components, auto, runnable, offline, signer)
+    request = PullSettings(ref, source, output, components, auto, target, runnable, offline, signer)
     return pull_with(request).path
 
 
@@ -67,15 +70,24 @@ class PullSettings:
     output: str | os.PathLike[str] | None
     components: str | Sequence[str]
     auto: bool
+    target: str | None
     runnable: bool
     offline: bool
     signer: RequiredSigner | None
 
+    @property
+    def chooses(self) -> bool:
+        return self.auto or self.target is not None
+
 
 def pull_with(request: PullSettings, dry_run: bool = False) -> Pulled:
+    if request.auto and request.target is not None:
+        raise RecipeError("--auto picks for this machine and --target for another. Give one of them.")
+    request = replace(request, target=vocabulary.chosen("target", vocabulary.target_name, request.target))
     repository, reference = locate(request.ref, request.source)
-    if request.auto and (reference.tag or reference.digest):
-        raise RecipeError(f"--auto picks the variant, so name the model alone: {repository}.")
+    if request.chooses and (reference.tag or reference.digest):
+        option = "--auto" if request.auto else "--target"
+        raise RecipeError(f"{option} picks the variant, so name the model alone: {repository}.")
     offline = request.offline or repository.registry.offline
     try:
         return _fulfil(repository, reference, request, offline, dry_run)
@@ -99,7 +111,7 @@ def _fulfil(
         raise PublisherError(f"{release.name} cannot run on this machine. {why}")
 
     def before_download() -> None:
-        if why := choice.obstacle_to(manifest):
+        if not request.target and (why := choice.obstacle_to(manifest)):
             events.notice(f"{release.name} cannot run on this machine, and is pulled all the same. {why}")
 
     folder = (home if request.output is None else Path(request.output).expanduser()).resolve()
@@ -116,8 +128,10 @@ def _fulfil(
     return Pulled(folder, pinned, release.tag, ledger.current, manifest.digest, components, fetched, offline)
 
 
-def _choose(repository: Repository, summaries: dict[str, Summary]) -> str:
-    tag, why = choice.best(summaries, repository)
+def _choose(repository: Repository, summaries: dict[str, Summary], target: str | None) -> str:
+    tag, why = (
+        choice.best_for(target, summaries, repository) if target else choice.best(summaries, repository)
+    )
     events.notice(f"Chose {tag}: {why}")
     return tag
 
@@ -125,8 +139,8 @@ def _choose(repository: Repository, summaries: dict[str, Summary]) -> str:
 def _from_registry(
     repository: Repository, reference: Reference, request: PullSettings
 ) -> tuple[ReleaseFiles, Path]:
-    if request.auto:
-        snapshot = repository.variant(_choose(repository, repository.require_offered()))
+    if request.chooses:
+        snapshot = repository.variant(_choose(repository, repository.require_offered(), request.target))
     else:
         snapshot = repository.resolve(reference)
     refuse(snapshot, compare_tree(snapshot))
@@ -143,13 +157,14 @@ def _from_registry(
 def _from_copy(
     repository: Repository, reference: Reference, request: PullSettings
 ) -> tuple[ReleaseFiles, Path]:
-    found = copies.of(repository, None if request.auto else reference, request.components)
+    found = copies.of(repository, None if request.chooses else reference, request.components)
     if not found:
         raise PublisherError(f"This machine has no copy of {request.ref}. Pull it once without --offline.")
     copy = found[0]
-    if request.auto:
+    if request.chooses:
         newest = {one.tag: one for one in reversed(found)}
-        copy = newest[_choose(repository, {tag: Summary.of(one.manifest) for tag, one in newest.items()})]
+        summaries = {tag: Summary.of(one.manifest) for tag, one in newest.items()}
+        copy = newest[_choose(repository, summaries, request.target)]
     name = f"{repository}:{release_tag(copy.tag, copy.release)}"
     events.notice(
         f"Offline: using {name} as pulled on {copy.pulled:%Y-%m-%d}. The registry may have moved on."

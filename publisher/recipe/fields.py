@@ -59,13 +59,6 @@ def _named(problem_of: Callable[[str], str | None]) -> AfterValidator:
     return AfterValidator(check)
 
 
-def _target(given: object) -> str:
-    if isinstance(given, str) and given.strip().lower().startswith("rocm"):
-        raise ValueError("onnxruntime dropped its ROCm provider in 1.23. For AMD GPUs on Linux use migraphx.")
-    providers = {target.provider: name for name, target in reversed(TARGETS.items())}
-    return vocabulary.choose(given, TARGETS, {**providers, "dml": "directml", "trt": "tensorrt"})
-
-
 def _repo(given: str) -> str:
     repo = re.sub(r"^(hf://|(https://)?(huggingface\.co|hf\.co)/)", "", given).removesuffix("/")
     parts = repo.split("/")
@@ -201,7 +194,7 @@ PictureSize = Annotated[
     tuple[int, int],
     *_read_by(vocabulary.parse_size, {"type": ["string", "integer"], "pattern": vocabulary.SIZE_PATTERN}),
 ]
-TargetName = Annotated[str, *_read_by(_target, {"enum": list(TARGETS)})]
+TargetName = Annotated[str, *_read_by(vocabulary.target_name, {"enum": list(TARGETS)})]
 _SCHEDULER_NAMES = [
     *SCHEDULERS,
     *(

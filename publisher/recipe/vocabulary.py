@@ -2,11 +2,13 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
+from publisher.errors import PublisherError
 from publisher.precisions import FLOAT_WEIGHTS, PRECISIONS, WEIGHT_FORMATS
 from publisher.recipe.names import choices_hint
 from publisher.schedulers import SCHEDULERS, SIGMA_FLAGS, SIGMAS, SPACINGS
+from publisher.targets.providers import TARGETS
 
 PRECISION_SPELLINGS = {spelling: name for name, each in PRECISIONS.items() for spelling in each.spellings}
 WEIGHTS = (*WEIGHT_FORMATS, FLOAT_WEIGHTS)
@@ -60,6 +62,21 @@ def choose(given: object, choices: Iterable[str], spellings: Mapping[str, str] |
     if meant is None:
         raise ValueError(f"`{given[:40]}` is not known. {choices_hint(given, valid)}")
     return meant
+
+
+def chosen(argument: str, read: Callable[[str], str], given: str | None) -> str | None:
+    """What one of the functions below makes of a caller's argument, if it was given."""
+    try:
+        return None if given is None else read(given)
+    except ValueError as error:
+        raise PublisherError(f"The {argument} {error}") from None
+
+
+def target_name(given: object) -> str:
+    if isinstance(given, str) and given.strip().lower().startswith("rocm"):
+        raise ValueError("onnxruntime dropped its ROCm provider in 1.23. For AMD GPUs on Linux use migraphx.")
+    providers = {target.provider: name for name, target in reversed(TARGETS.items())}
+    return choose(given, TARGETS, {**providers, "dml": "directml", "trt": "tensorrt"})
 
 
 def scheduler_name(given: object) -> str:

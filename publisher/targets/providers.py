@@ -86,6 +86,7 @@ _DIRECTML = Target(
     "DmlExecutionProvider",
     "onnxruntime-directml",
     opsets=range(14, 21),
+    first_with_opset=dict.fromkeys((18, 19, 20), "1.18"),
     session_options={"enable_mem_pattern": False},
     fused=_since(
         "1.16",
@@ -112,6 +113,8 @@ _TENSORRT = Target(
     "TensorrtExecutionProvider",
     "onnxruntime-gpu",
     precisions=("fp32", "fp16", "bf16"),
+    # From this one on, TensorRT keeps to the graph's own types, and so to what the graph keeps in fp32.
+    first_onnxruntime="1.18",
     missing_types=("float64",),
     newest_opset=24,
     prefers_fixed_shapes=True,
@@ -123,7 +126,8 @@ _MIGRAPHX = Target(
     "MIGraphXExecutionProvider",
     "onnxruntime-migraphx",
     first_onnxruntime="1.23",
-    fused=_since("1.23", "GroupNorm MultiHeadAttention NhwcConv"),
+    # No fused operators. Its parser spells them out in ways that overflow in fp16: GroupNorm squares its
+    # input, and MultiHeadAttention scales after the product.
     other_fused=None,
     prefers_fixed_shapes=True,
 )
@@ -145,9 +149,10 @@ _COREML = Target(
     "Apple silicon",
     "CoreMLExecutionProvider",
     "onnxruntime",
-    first_onnxruntime="1.21",
+    # Before this, nodes with external weights fall to the CPU, or the graph fails to load.
+    first_onnxruntime="1.28",
     provider_options={"ModelFormat": "MLProgram"},
-    missing_operators=_since(1, f"{_RANDOM} Cos Sin"),
+    missing_operators=_since(1, f"{_RANDOM} Expand Greater ReduceL2"),
     missing_types=("float64",),
     newest_opset=25,
     max_rank=5,

@@ -22,6 +22,8 @@ class Target:
     default_opset: int = 17
     precisions: tuple[str, ...] = ("fp32", "fp16")
     first_onnxruntime: str = "1.14"
+    # Where the provider took up an opset later than onnxruntime itself did.
+    first_with_opset: Mapping[int, str] = field(default_factory=dict)
     provider_options: Mapping[str, str] = field(default_factory=dict)
     # Provider options under which fp32 is computed in full, for checking an fp32 graph.
     exact_options: Mapping[str, str] = field(default_factory=dict)
@@ -76,5 +78,5 @@ class Target:
         return operator not in self.widths or width in self.widths[operator]
 
     def minimum_onnxruntime(self, opset: int, fused: Iterable[str]) -> str:
-        floor = self.first_onnxruntime
-        return newest([floor, _FIRST_WITH_OPSET.get(opset, floor), *(self.fused[name] for name in fused)])
+        for_opset = (each[opset] for each in (_FIRST_WITH_OPSET, self.first_with_opset) if opset in each)
+        return newest([self.first_onnxruntime, *for_opset, *(self.fused[name] for name in fused)])

@@ -46,7 +46,7 @@ def inspect(path, *options):
             "warning",
             "RandomNormalLike draws random numbers",
         ),
-        ("y = Sin(x)", "float[1,4] x", "coreml", "warning", "coreml lacks Sin"),
+        ("y = ReduceL2(x)", "float[1,4] x", "coreml", "warning", "coreml lacks ReduceL2"),
         ("y = acme.Magic(x)", "float[1,4] x", "cpu", "error", "acme.Magic is a custom operator"),
         ("y = com.microsoft.NhwcConv(x, x)", "float[1,4] x", "cpu", "error", "cpu lacks NhwcConv (1 node)"),
         ("y = com.microsoft.MultiHeadAttention(x)", "float[1,4] x", "cpu", "error", "with packed inputs"),

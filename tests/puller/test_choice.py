@@ -1,5 +1,7 @@
 import signal
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -86,6 +88,46 @@ def test_a_variant_for_another_machine_is_explained_before_the_download(hub_site
     said = hub_site.run("pull", "acme/demo:dml", "-o", "out").stderr
     assert said.index("pip install onnxruntime-directml") < said.index("Fetching")
     assert hub_site.revision_in("out") == 1
+
+
+def test_what_an_older_publisher_claimed_too_low_is_not_believed(monkeypatch):
+    monkeypatch.setattr(choice, "obstacle", lambda target: None)
+    monkeypatch.setattr(choice, "import_onnxruntime", lambda: SimpleNamespace(__version__="1.27.1"))
+    variants = {
+        "cpu": Variant(),
+        "apple": Variant(precision="fp16", target="coreml", size=(512, 512), batch=1),
+    }
+    summaries = summaries_of(variants)
+    assert "It needs onnxruntime 1.28, and this is 1.27.1" in choice.obstacle_to(summaries["apple"])
+    assert choice.best(summaries, "demo")[0] == "cpu"
+    assert [TARGETS["directml"].minimum_onnxruntime(opset, ()) for opset in (17, 18)] == ["1.14", "1.18"]
+
+
+@pytest.mark.parametrize(
+    ("target", "expected"),
+    [("cpu", "fp32-cpu"), ("cuda", "fp16-cuda"), ("directml", "fp16-directml"), ("webgpu", "generic")],
+)
+def test_the_best_for_another_machine(target, expected):
+    assert choice.best_for(target, summaries_of(VARIANTS), "demo")[0] == expected
+
+
+def test_a_pull_for_another_machine_needs_no_onnxruntime(site, notices, monkeypatch):
+    site.publish(1, {"fp32-cpu": {}, "windows": {"precision": "fp16", "target": "directml"}})
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    monkeypatch.setattr(choice, "obstacle", pytest.fail)
+    notices.clear()
+    assert read_manifest(site.pull("", target="DmlExecutionProvider")).tag == "windows"
+    assert notices == ["Chose windows: it is made for directml."]
+    assert read_manifest(site.pull("", target="dml", offline=True)).tag == "windows"
+    for ref, options, message in [
+        ("", {"target": "cuda"}, r"no variant for cuda .* windows \(directml\)"),
+        ("", {"target": "cudda"}, "Did you mean cuda"),
+        ("", {"target": ""}, "The target"),
+        ("", {"target": "cpu", "auto": True}, "Give one of them"),
+        (":windows", {"target": "cpu"}, "--target picks the variant"),
+    ]:
+        with pytest.raises(PublisherError, match=message):
+            site.pull(ref, **options)
 
 
 def test_ctrl_c_during_a_probe_stops_the_command(monkeypatch):
