@@ -121,7 +121,7 @@ _WEIGHTS_INT8 = WeightFormat(
     "int8",
     spellings=("i8", "8bit", "q8"),
     bits=8,
-    bytes_per_parameter=1.08,
+    bytes_per_parameter=1.12,
     rounds_activations=False,
     least_psnr=_FP16.least_psnr,
     loss_limit=0.15,

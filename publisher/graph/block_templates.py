@@ -44,13 +44,14 @@ def block_layers(template: Template) -> list[BlockLayer]:
 
 
 def form_of(spec: GraphSpec) -> BlockForm:
-    """Activations are rounded in the weights' blocks, and a language model has a few huge ones.
+    """Larger blocks err more, and are faster only where activations are rounded.
 
-    In blocks of 32, trained ones lose no more by that than by 8-bit weights.
+    Those are rounded in the weights' blocks, and a language model has a few huge ones. In blocks of 32,
+    trained ones lose no more by that than by 8-bit weights.
     """
     form = BLOCK_FORMS[spec.target]
-    is_delicate = spec.rounds_activations and spec.role == "text_encoder"
-    return replace(form, sizes=form.sizes[-1:]) if is_delicate else form
+    has_large_blocks = spec.rounds_activations and spec.role != "text_encoder"
+    return form if has_large_blocks else replace(form, sizes=form.sizes[-1:])
 
 
 def with_blocks(template: Template, spec: GraphSpec) -> Template:

@@ -22,9 +22,12 @@ WIDE_BITS = 8
 _REPEATED = re.compile(r"\.\d+\.")
 # A layer that should be floats has 8 bits all the same if it has more values than this.
 _MOST_IN_FLOATS = 2**24
+# The same for a table. In 8 bits, flan-t5-base's erred more than all its linear layers together. T5-XXL's
+# stays below this, and Qwen3's, which would take 1.6 GB, does not.
+_LARGEST_TABLE_IN_FLOATS = 2**28
 # Of all values, the share that comes first and gets 8 bits, and the most that gets them by its own error.
-# Rounded one at a time, the first sixth of flan-t5-base's layers gave over two fifths of the squared error.
-_WIDE_SHARE = 1 / 8
+# Rounded a sixth at a time, the first third of flan-t5-base's layers gave two thirds of the squared error.
+_WIDE_SHARE, _WIDE_SHARE_OF_TEXT_ENCODER = 1 / 8, 1 / 4
 # A layer of this many values or fewer that conditions a block costs too little to be worth the risk.
 _SMALL_CONDITIONING = 2**22
 # Normally distributed weights err by 0.10 in blocks of 128, and flan-t5-base's layers by up to 0.115.
@@ -81,10 +84,10 @@ def _listed(layers: Iterable[BlockLayer]) -> str:
 
 
 def _sensitive(
-    layers: list[BlockLayer], errors_of: Callable[[list[str]], LayerErrors]
+    layers: list[BlockLayer], share: float, errors_of: Callable[[list[str]], LayerErrors]
 ) -> dict[str, list[BlockLayer]]:
     """Those of the repeated layers that 4 bits would harm most, by a description for the card."""
-    budget = _values(layers) * _WIDE_SHARE
+    budget = _values(layers) * share
     early = list(_up_to(layers, budget))
     small = [
         each
@@ -112,8 +115,13 @@ def choose_bits(
     free = [layer for layer in layers if not any(names_module(each, layer.module) for each in spec.keep_fp32)]
     repeated = [layer for layer in free if _REPEATED.search(layer.module) and not layer.is_table]
     outer = [layer for layer in free if not _REPEATED.search(layer.module) or layer.is_table]
-    large = [layer for layer in outer if _values([layer]) > _MOST_IN_FLOATS]
-    wide = _sensitive(repeated, errors_of) if usual < WIDE_BITS and repeated else {}
+    large = [
+        layer
+        for layer in outer
+        if _values([layer]) > (_LARGEST_TABLE_IN_FLOATS if layer.is_table else _MOST_IN_FLOATS)
+    ]
+    share = _WIDE_SHARE_OF_TEXT_ENCODER if spec.role == "text_encoder" else _WIDE_SHARE
+    wide = _sensitive(repeated, share, errors_of) if usual < WIDE_BITS and repeated else {}
     products = [layer for layer in large if not layer.is_table]
     wide[f"large layers outside the repeated blocks ({_listed(products)})"] = products
     bits = {name: usual for layer in repeated for name in layer.tensors}
@@ -141,5 +149,5 @@ def choose_bits(
         if tables := [layer for layer in large if layer.is_table]:
             sentences.append(f"Kept in 8 bits: the large tables ({_listed(tables)}).")
     if small := [layer for layer in outer if layer not in large]:
-        sentences.append(f"Kept in floats: the small layers outside the repeated blocks ({_listed(small)}).")
+        sentences.append(f"Kept in floats: layers outside the repeated blocks ({_listed(small)}).")
     return dict(sorted(bits.items())), sentences

@@ -9,7 +9,7 @@ import diffusers
 import onnx
 import torch
 
-from tests.consumers.test_consumers import PYTHON as CONSUMERS_PYTHON
+from tests.consumers.test_consumers import PYTHON, ROOT
 from tests.models import write_json
 
 
@@ -113,4 +113,4 @@ def zero_second_half(path):
 
 def in_optimum(script, *arguments):
     """Run the script in the consumers' environment."""
-    subprocess.run([CONSUMERS_PYTHON, "-c", f"import sys\n{script}", *arguments], check=True)
+    subprocess.run([ROOT / ".venv-consumers" / PYTHON, "-c", f"import sys\n{script}", *arguments], check=True)

@@ -44,6 +44,7 @@ def klein(tiny, tmp_path_factory):
         patch.setattr(lockstep, "LEAST_VALUES", 0)
         patch.setattr(slices, "SLICE_BYTES", 2**17)
         patch.setattr(block_choice, "_MOST_IN_FLOATS", 2**13)
+        patch.setattr(block_choice, "_LARGEST_TABLE_IN_FLOATS", 2**13)
         artifact = build(tmp_path_factory.mktemp("klein"), tiny(KLEIN), INT4, rebuild=True)
     subject, cases = seen["transformer"]
     return artifact, replace(subject, model=artifact / "transformer/model.onnx"), cases

@@ -47,20 +47,22 @@ def extents(subject):
             yield tensor.name, slice(int(place["offset"]), int(place["offset"]) + int(place["length"]))
 
 
-# Every tensor takes a minute or so for each case; the default run takes one in sixteen.
-EVERY = pytest.mark.parametrize("every", [16, pytest.param(1, marks=pytest.mark.slow)])
 COMPONENTS = pytest.mark.parametrize(
-    ("variant", "component"),
+    ("variant", "component", "every"),
     [
-        ("fp16", "unet"),
-        ("int8", "unet"),
-        ("fp16 unfused", "text_encoder"),
-        ("fp16 of one size", "vae_decoder"),
+        pytest.param(variant, component, every, marks=marks)
+        # A UNet has hundreds of tensors, and each takes half a second. An odd step meets weights and biases.
+        for variant, component, slow_step in [
+            ("fp16", "unet", 5),
+            ("int8", "unet", 5),
+            ("fp16 unfused", "text_encoder", 1),
+            ("fp16 of one size", "vae_decoder", 1),
+        ]
+        for every, marks in [(16, ()), (slow_step, pytest.mark.slow)]
     ],
 )
 
 
-@EVERY
 @COMPONENTS
 def test_each_stored_tensor_zeroed_in_turn_fails(tiny, tmp_path, subjects, variant, component, every):
     subject, cases = checked(tiny, tmp_path, subjects, variant, component)
@@ -73,7 +75,6 @@ def test_each_stored_tensor_zeroed_in_turn_fails(tiny, tmp_path, subjects, varia
             gate.check(subject, cases)
 
 
-@EVERY
 @COMPONENTS
 def test_each_tensor_lost_on_its_way_into_the_graph_fails(
     tiny, tmp_path, subjects, variant, component, every

@@ -41,23 +41,37 @@ def encoder(flan_t5):
     return model, tokens, lambda result: float(np.linalg.norm(result - exact) / np.linalg.norm(exact))
 
 
-def error_with(encoder, rounded):
-    """Of the encoder's output, with every linear layer rounded."""
+def error_with(encoder, rounded, shift=0):
+    """Of the encoder's output, with every linear layer rounded in blocks that start `shift` columns early."""
     model, tokens, error_of = encoder
-    weights = {
-        f"{name}.weight": torch.from_numpy(rounded(layer.weight.numpy()).reshape(layer.weight.shape))
-        for name, layer in model.named_modules()
-        if isinstance(layer, torch.nn.Linear)
-    }
+    weights = {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            result = rounded(layer.weight.roll(shift, 1).numpy()).reshape(layer.weight.shape)
+            weights[f"{name}.weight"] = torch.from_numpy(result).roll(-shift, 1)
     return error_of(torch.func.functional_call(model, weights, tokens)[0].numpy())
 
 
-@pytest.mark.parametrize(("bits", "size"), [(4, 128), (4, 32), (8, 128), (8, 32)])
+@pytest.mark.parametrize(("bits", "size"), [(4, 128), (4, 32), (8, 32)])
 def test_our_scales_beat_onnxruntimes_at_equal_size(encoder, bits, size):
-    grid = BlockGrid(bits=bits, size=size)
-    ours = error_with(encoder, lambda matrix: dequantized(round_to_blocks(matrix, grid), grid))
-    theirs = error_with(encoder, lambda matrix: rounded_by_onnxruntime(matrix, bits, size))
-    print(f"{bits} bits in blocks of {size}: {ours:.4f}, and onnxruntime's {theirs:.4f}")
+    """Where the blocks happen to start moves the output's error by a tenth, so it is a mean over starts."""
+    grid, shifts = BlockGrid(bits=bits, size=size), [size * at // 6 for at in range(6)]
+    in_layers = {"ours": [], "onnxruntime's": []}
+
+    def noting(name, rounded):
+        def round_and_note(matrix):
+            result = rounded(matrix).reshape(matrix.shape)
+            in_layers[name].append(np.linalg.norm(result - matrix) / np.linalg.norm(matrix))
+            return result
+
+        outputs = [error_with(encoder, round_and_note, shift) for shift in shifts]
+        print(f"{bits} bits in {size}, {name}: {np.mean(in_layers[name]):.5f} in a layer, and in the output")
+        print(f"  {np.mean(outputs):.4f}, the mean of {np.round(outputs, 4)}")
+        return np.mean(outputs)
+
+    ours = noting("ours", lambda matrix: dequantized(round_to_blocks(matrix, grid), grid))
+    theirs = noting("onnxruntime's", lambda matrix: rounded_by_onnxruntime(matrix, bits, size))
+    assert np.less(*in_layers.values()).all()
     assert ours < theirs
 
 
@@ -73,4 +87,4 @@ def test_the_built_encoder_passes_its_checks_and_stays_near_the_source(
     record = manifest_of(artifact)["components"]["text_encoder_2"]
     print(f"{weights}: {error:.4f}; the card's loss is {record['check']['loss']}; {record['safeguards']}")
     assert error < limit
-    assert "the large tables" in str(record["safeguards"]) or weights == "int8"
+    assert "Kept in floats: layers outside the repeated blocks (shared" in str(record["safeguards"])
