@@ -13,7 +13,7 @@ from publisher.artifact.disk import chunks_of, require_space
 from publisher.artifact.manifest import FileEntry
 from publisher.builder.openvino_blocks import allows_rounded_activations, block_products, spell_out_blocks
 from publisher.errors import BuildError
-from publisher.runtime.graphs import import_openvino
+from publisher.runtime.graphs import import_openvino, openvino_core
 
 IR_STEM = "openvino_model"
 # Smaller constants may be sizes, which OpenVINO needs to read.
@@ -64,7 +64,7 @@ def _read_graph(path: Path) -> tuple[Any, list[Any]]:
         # Beside the weights, which OpenVINO maps only for a graph that comes from a file.
         path = path.with_suffix(".spelt-out.onnx")
         path.write_bytes(proto.SerializeToString())
-    model = import_openvino().Core().read_model(path)
+    model = openvino_core().read_model(path)
     if products:
         path.unlink()
     if is_exact:

@@ -17,13 +17,13 @@ from numpy.typing import NDArray
 
 from publisher.arrays import Arrays
 from publisher.checks.slices import Operation, Slice, SlicedGraph, cut, elements_for_codes
-from publisher.runtime.graphs import Graph, OpenVinoGraph, import_openvino
+from publisher.runtime.graphs import Graph, OpenVinoGraph, import_openvino, openvino_core
 from publisher.runtime.sessions import ProviderError
 
 
 def _read_model(xml: Path, weights: Path) -> Any:
     try:
-        return import_openvino().Core().read_model(xml, weights)
+        return openvino_core().read_model(xml, weights)
     except RuntimeError as error:
         raise ProviderError(f"OpenVINO cannot read {weights.with_suffix('.xml')}: {error}") from error
 

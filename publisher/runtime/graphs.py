@@ -1,5 +1,6 @@
 """One graph as a function from arrays to arrays. Nothing here needs torch."""
 
+import functools
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -146,6 +147,16 @@ def import_openvino() -> Any:
     return openvino
 
 
+@functools.cache
+def openvino_core() -> Any:
+    """One for the whole process.
+
+    A core's CPU plugin gives its thread a stack for signals. Collected in another thread, it frees that stack
+    while it is still set, and the next Ctrl-C is a segmentation fault.
+    """
+    return import_openvino().Core()
+
+
 class OpenVinoGraph:
     """OpenVINO IR on `device`; by default on the GPU if OpenVINO sees one, else on the CPU.
 
@@ -155,7 +166,7 @@ class OpenVinoGraph:
     def __init__(
         self, model: Path, *, device: str | None = None, profile: bool = False, changed: Any = None
     ) -> None:
-        core = import_openvino().Core()
+        core = openvino_core()
         self.model = model
         self.device = device or next((name for name in core.available_devices if "GPU" in name), "CPU")
         config: dict[str, Any] = {"PERF_COUNT": profile}

@@ -9,7 +9,7 @@ from typing import Any
 
 from publisher.errors import PublisherError, require_extra
 from publisher.networks.graph_module import ATTENTION_BIAS
-from publisher.runtime.graphs import Graph, OnnxGraph, OpenVinoGraph, import_openvino
+from publisher.runtime.graphs import Graph, OnnxGraph, OpenVinoGraph, import_openvino, openvino_core
 from publisher.targets.providers import TARGETS
 
 _NO_ATTENTION = "This text encoder's attention cannot take a mask. Give compel DownweightMode.REMOVE."
@@ -42,7 +42,7 @@ def masked_onnx_graph(path: Path) -> Graph:
 def masked_openvino_graph(path: Path) -> Graph:
     openvino = import_openvino()
     operators: Any = openvino.opset13
-    model = openvino.Core().read_model(path)
+    model = openvino_core().read_model(path)
     bias = operators.parameter([1, -1], openvino.Type.f32, name=ATTENTION_BIAS)
     bias.output(0).set_names({ATTENTION_BIAS})
     for node in [node for node in model.get_ops() if node.get_type_name() == "Softmax"]:

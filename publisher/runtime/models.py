@@ -9,7 +9,7 @@ from publisher import events
 from publisher.artifact.manifest import Manifest, Port
 from publisher.families.components import STEP_ROLES, role_of
 from publisher.runtime.graph_runner import GraphRunner
-from publisher.runtime.graphs import Graph, OpenVinoGraph, import_openvino, open_onnx_graph
+from publisher.runtime.graphs import Graph, OpenVinoGraph, open_onnx_graph, openvino_core
 from publisher.runtime.sessions import obstacle
 from publisher.targets.providers import TARGETS
 
@@ -39,7 +39,7 @@ class Model:
     def device_obstacle(self) -> str | None:
         """Why `device` cannot be used, or None."""
         if self.is_ir:
-            devices = import_openvino().Core().available_devices
+            devices = openvino_core().available_devices
             known = any(name.startswith(self._target.upper()) for name in (*devices, "AUTO"))
             return (
                 None if known else f"OpenVINO has no device {self.device}. Choose from: {', '.join(devices)}."

@@ -11,6 +11,7 @@ from publisher.checks import gate, lockstep, slices, stored_blocks
 from publisher.errors import BuildError, CheckError, Fault
 from publisher.precisions import WEIGHT_FORMATS
 from publisher.quantization import block_choice
+from publisher.runtime.graphs import openvino_core
 from publisher.weights import evaluation, writer
 from tests import models
 from tests.building import build, changed_copy, graph_of, manifest_of
@@ -183,7 +184,7 @@ def test_each_family_and_form_passes_the_gate(tiny, tmp_path, family, component,
 def test_openvino_keeps_the_weights_compressed_and_multiplies_with_them(tiny, tmp_path):
     variant = INT4 | {"target": "openvino", "format": "openvino"}
     folder = build(tmp_path, tiny(KLEIN), variant, **ALONE) / "transformer"
-    core = openvino.Core()
+    core = openvino_core()
     model = core.read_model(folder / "openvino_model.xml")
     stored = [node for node in model.get_ops() if node.get_type_name() == "Constant" and len(node.shape) == 3]
     compressed = [node for node in stored if node.get_element_type() in (openvino.Type.u4, openvino.Type.u8)]

@@ -1,4 +1,6 @@
 import dataclasses
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -75,3 +77,19 @@ def test_bound_buffers_serve_each_shape_and_never_change_an_earlier_result(doubl
     results = [graph({"x": x})["y"] for x in inputs]
     for x, y in zip(inputs, results, strict=True):
         np.testing.assert_array_equal(y, 2 * x)
+
+
+def test_ctrl_c_works_after_another_thread_has_freed_an_openvino_graph(doubler):
+    script = f"""
+import signal, threading
+from publisher.runtime.graphs import OpenVinoGraph
+held = [OpenVinoGraph({str(doubler)!r}, device="CPU")]
+(thread := threading.Thread(target=held.clear)).start()
+thread.join()
+try:
+    signal.raise_signal(signal.SIGINT)
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+    handling = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    assert subprocess.check_output([sys.executable, "-c", handling + script], text=True) == "interrupted\n"
