@@ -47,7 +47,7 @@ def form_of(spec: GraphSpec) -> BlockForm:
     """Larger blocks err more, and are faster only where activations are rounded.
 
     Those are rounded in the weights' blocks, and a language model has a few huge ones. In blocks of 32,
-    trained ones lose no more by that than by 8-bit weights.
+    trained ones lose about as much by that as by 8-bit weights.
     """
     form = BLOCK_FORMS[spec.target]
     has_large_blocks = spec.rounds_activations and spec.role != "text_encoder"

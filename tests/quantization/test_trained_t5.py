@@ -52,7 +52,7 @@ def error_with(encoder, rounded, shift=0):
     return error_of(torch.func.functional_call(model, weights, tokens)[0].numpy())
 
 
-@pytest.mark.parametrize(("bits", "size"), [(4, 128), (4, 32), (8, 32)])
+@pytest.mark.parametrize(("bits", "size"), [(4, 128), (4, 32), (8, 128), (8, 32)])
 def test_our_scales_beat_onnxruntimes_at_equal_size(encoder, bits, size):
     """Where the blocks happen to start moves the output's error by a tenth, so it is a mean over starts."""
     grid, shifts = BlockGrid(bits=bits, size=size), [size * at // 6 for at in range(6)]
