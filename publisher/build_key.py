@@ -17,9 +17,14 @@ from publisher.targets.block_forms import BLOCK_FORMS
 from publisher.targets.providers import TARGETS
 
 _TOOLS = ("publisher", "torch", "diffusers", "transformers", "tokenizers", "numpy", "onnx", "onnx-ir")
+OPENVINO_TOOLS = ("openvino", "openvino-tokenizers")
 # Each of these installs the one `onnxruntime` module.
 _RUNTIMES = tuple(
-    dict.fromkeys(target.package for target in TARGETS.values() if "-ep-" not in target.package)
+    dict.fromkeys(
+        package
+        for each in TARGETS.values()
+        if (package := each.older_package if each.is_plugin else each.package)
+    )
 )
 
 
@@ -40,13 +45,13 @@ def require_tools(recipe: Recipe, tags: Iterable[str]) -> None:
     """Those that build these variants, and whose versions are part of their build keys."""
     require_extra("build", "torch", "diffusers", "transformers", "onnx", "onnx_ir", "onnxruntime")
     if any(recipe.variants[tag].format == "openvino" for tag in tags):
-        require_extra("openvino", "openvino")
+        require_extra("openvino", "openvino", "openvino_tokenizers")
 
 
 def tools_for(recipe: Recipe, tag: str) -> dict[str, str]:
     """With onnxruntime, so that a new one checks each variant again."""
     runtime = next(({"onnxruntime": version} for version in map(_version, _RUNTIMES) if version), {})
-    return tool_versions(*(["openvino"] if recipe.variants[tag].format == "openvino" else [])) | runtime
+    return tool_versions(*(OPENVINO_TOOLS if recipe.variants[tag].format == "openvino" else ())) | runtime
 
 
 def _features(recipe: Recipe, variant: Variant, check: CheckLevel) -> set[str]:

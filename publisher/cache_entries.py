@@ -45,6 +45,7 @@ _FOLDERS = {
     ),
     "copies": (_KEY, f"{_SHA256}/.+"),
     "downloads": (_SHA256, "download|partial|lock"),
+    "engines": (_KEY, "whole|compiled/.+"),
 }
 # What can be made or fetched again. The rest is what `pull --offline` relies on.
 REBUILDABLE = tuple(sorted({*_FILES, *_FOLDERS} - {"pulls"}))

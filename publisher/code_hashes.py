@@ -39,7 +39,7 @@ FEATURES = {
         *("builder/exports", "artifact/onnx_outline", "builder/repacking", "checks", "runtime"),
         *("sources/formats/onnx_export", "sources/formats/onnx_pipeline"),
     ),
-    "openvino": ("builder/openvino_ir",),
+    "openvino": ("builder/openvino_ir", "builder/openvino_precision", "builder/openvino_tokenizer"),
     "samples": ("builder/samples",),
 }
 _TRACING = ("checkpoint", "graph", "networks", "precisions", "targets", "template")

@@ -83,7 +83,7 @@ def load_pipeline(
     names one of the artifact's ControlNets, or a list of them, and gives diffusers' pipeline for those.
     `scheduler` is a name such as "euler"; `spacing` and `sigmas` are as in a recipe's `sampling`. With
     `weighted`, prompts may hold `(word:1.2)`. `device` names a target whose provider runs the graphs in place
-    of the variant's own, or for OpenVINO IR a device such as "GPU".
+    of the variant's own, or for an `openvino` variant a device such as "GPU".
 
     With `keep_loaded`, all the graphs stay in memory between calls. Without it, each is freed as the next is
     loaded, which is the default for the transformer families.

@@ -171,7 +171,7 @@ class GraphSpec(Frozen):
     `size` is (width, height) in pixels. `keep_fp32` holds patterns of module names within the network.
     `residual_divisor` shrinks a VAE's residual stream. `weights` names the format of weights that are stored
     in blocks, and `block_bits` has the bits of each tensor that is. With `rounds_activations`, the products
-    with those tensors may round their other factor to 8 bits.
+    with those tensors may round their other factor to 8 bits. `for_ir` says that OpenVINO IR is made from it.
     """
 
     component: str
@@ -191,6 +191,8 @@ class GraphSpec(Frozen):
     weights: str | None = None
     block_bits: dict[str, int] = {}
     rounds_activations: bool = False
+    int64_inputs: bool = False
+    for_ir: bool = False
 
     def in_floats(self) -> "GraphSpec":
         """The same graph with no weights in blocks."""

@@ -59,7 +59,7 @@ class RowFacts:
 
     @property
     def is_plugin(self) -> bool:
-        return self.target.package.startswith("onnxruntime-ep-")
+        return self.target.is_plugin
 
     @property
     def package(self) -> str:

@@ -4,7 +4,9 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Generator
+import tempfile
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from publisher.errors import PublisherError
@@ -65,3 +67,14 @@ def require_space(folder: Path, size: int) -> None:
             f"Not enough disk space in {folder}: {format_size(size)} needed, {format_size(free)} free. "
             "Make room (`publisher clean cache` empties the cache) or choose another folder."
         )
+
+
+@contextmanager
+def written_out(files: Mapping[str, object]) -> Iterator[Path]:
+    """A temporary folder with those of the files that are held as bytes."""
+    with tempfile.TemporaryDirectory() as folder:
+        for path, content in files.items():
+            if isinstance(content, bytes):
+                Path(folder, path).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, path).write_bytes(content)
+        yield Path(folder)

@@ -10,6 +10,7 @@ from publisher.artifact.checksums import digest_of, entry_of
 from publisher.artifact.manifest import LICENSE_FIELDS, Lineage, Manifest, SamplingRecord, VariantRecord
 from publisher.build_key import build_key, tools_for
 from publisher.builder.built_component import make_components
+from publisher.builder.converted_tokenizers import converted_tokenizers
 from publisher.builder.pipeline_files import component_config, left_out, pipeline_files
 from publisher.builder.specs import components_of, graph_spec, require_what_is_asked, sharing_weights
 from publisher.builder.store import ComponentStore
@@ -49,7 +50,8 @@ class Bundler:
 
     def _bundle(self, tag: str, store: ComponentStore) -> Bundle:
         recipe, lineage, checkpoint, check = self.recipe, self.lineage, self.checkpoint, self.check
-        variant, names, build_type = recipe.variants[tag], components_of(recipe, checkpoint), VariantBuild
+        variant, build_type = recipe.variants[tag], VariantBuild
+        names = components_of(recipe, variant, checkpoint)
         if isinstance(checkpoint, OnnxCheckpoint):
             from publisher.builder.repacking.repacking_build import RepackingBuild, fitted_variant
 
@@ -59,7 +61,7 @@ class Bundler:
             tag,
             checkpoint,
             store,
-            recipe.shard_size,
+            recipe.shard_size_of(variant),
             as_openvino,
             check,
             self.is_stale,
@@ -74,7 +76,8 @@ class Bundler:
         }
         components, graphs = {name: made[name] for name in names}, {name: made[name].graph for name in names}
 
-        small = pipeline_files(checkpoint, components)
+        small = pipeline_files(checkpoint, components, as_openvino)
+        small |= converted_tokenizers(checkpoint, variant, components, small, self.is_stale)
         for name, graph in graphs.items():
             small[f"{name}/config.json"] = component_config(graph.spec.class_name, graph.template.config)
         files = {path: entry_of(data) for path, data in small.items()}

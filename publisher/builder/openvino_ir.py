@@ -12,8 +12,9 @@ from publisher.artifact.checksums import FileHasher
 from publisher.artifact.disk import chunks_of, require_space
 from publisher.artifact.manifest import FileEntry
 from publisher.builder.openvino_blocks import allows_rounded_activations, block_products, spell_out_blocks
+from publisher.builder.openvino_precision import mark_precisions, widen_operators
 from publisher.errors import BuildError
-from publisher.runtime.graphs import import_openvino, openvino_core
+from publisher.runtime.openvino_graphs import import_openvino, openvino_core
 
 IR_STEM = "openvino_model"
 # Smaller constants may be sizes, which OpenVINO needs to read.
@@ -54,8 +55,15 @@ def _postpone_weights(model: Any, graph: onnx.GraphProto, folder: Path) -> list[
     return postponed
 
 
-def _read_graph(path: Path) -> tuple[Any, list[Any]]:
-    """The ONNX graph as an OpenVINO model, and its postponed weights."""
+def name_by_position(model: Any) -> None:
+    """OpenVINO numbers the nodes that it adds by all that this process has made so far."""
+    for position, node in enumerate(model.get_ordered_ops()):
+        if node.get_friendly_name() == node.get_name():
+            node.set_friendly_name(f"{node.get_type_name()}_{position}")
+
+
+def _read_graph(path: Path) -> tuple[Any, list[Any], set[str]]:
+    """The ONNX graph as an OpenVINO model, its postponed weights, and the nodes that must stay in fp32."""
     proto = onnx.load(path, "protobuf", load_external_data=False)
     products = block_products(proto.graph)
     is_exact = bool(products) and not allows_rounded_activations(products)
@@ -70,11 +78,13 @@ def _read_graph(path: Path) -> tuple[Any, list[Any]]:
     if is_exact:
         # Left alone, OpenVINO rounds the activations of products with compressed weights to 8 bits.
         model.set_rt_info("0", ["runtime_options", "DYNAMIC_QUANTIZATION_GROUP_SIZE"])
-    for position, node in enumerate(model.get_ordered_ops()):
-        # OpenVINO numbers the nodes that it adds by all that this process has made so far.
-        if node.get_friendly_name() == node.get_name():
-            node.set_friendly_name(f"{node.get_type_name()}_{position}")
-    return model, _postpone_weights(model, proto.graph, path.parent)
+    kept = widen_operators(model)
+    name_by_position(model)
+    return (
+        model,
+        _postpone_weights(model, proto.graph, path.parent),
+        {node.get_friendly_name() for node in kept},
+    )
 
 
 def convert(graph: Path, xml: Path, label: str) -> dict[str, FileEntry]:
@@ -83,10 +93,11 @@ def convert(graph: Path, xml: Path, label: str) -> dict[str, FileEntry]:
     require_space(xml.parent, sum(path.stat().st_size for path in (graph, *graph.parent.glob("*.pb"))))
     with events.step(label):
         try:
-            model, postponed = _read_graph(graph)
+            model, postponed, kept = _read_graph(graph)
             # An fp16 graph's weights are compressed already, and what it keeps in fp32 must stay so.
             openvino.save_model(model, xml, compress_to_fp16=False)
             del model, postponed
         except RuntimeError as error:
             raise BuildError(f"OpenVINO cannot convert the graph: {error}") from error
+        mark_precisions(xml, kept)
         return {path.name: _entry_of(path) for path in (xml, xml.with_suffix(".bin"))}

@@ -6,7 +6,7 @@ from typing import Any
 
 from publisher.builder.public_fields import INDEX, only, public_file
 from publisher.checkpoint import Checkpoint
-from publisher.families.components import NETWORK_OF
+from publisher.families.components import NETWORK_OF, role_of
 from publisher.families.known import pipelines_of
 from publisher.families.slots import SAFETY_CHECKER, VAE
 from publisher.networks.kinds import kind_of
@@ -42,7 +42,18 @@ def left_out(checkpoint: Checkpoint, components: Collection[str]) -> tuple[str, 
     )
 
 
-def pipeline_files(checkpoint: Checkpoint, components: Collection[str]) -> dict[str, bytes]:
+def _with_source_classes(
+    index: dict[str, Any], checkpoint: Checkpoint, components: Collection[str]
+) -> dict[str, Any]:
+    """OpenVINO GenAI chooses how to load a graph by the class of its network. It has no safety checker."""
+    index = {name: entry for name, entry in index.items() if name not in VAE.components.values()}
+    for name in {NETWORK_OF[each] for each in components if each in NETWORK_OF} - {SAFETY_CHECKER.name}:
+        library = "transformers" if role_of(name) == "text_encoder" else "diffusers"
+        index[name] = [library, checkpoint.networks[name].class_name]
+    return index
+
+
+def pipeline_files(checkpoint: Checkpoint, components: Collection[str], as_ir: bool) -> dict[str, bytes]:
     """The files that belong to no component. A lone VAE is no pipeline, and has no model_index.json.
 
     The index lists no ControlNet, so that loaders which know of none still load the plain pipeline.
@@ -57,6 +68,8 @@ def pipeline_files(checkpoint: Checkpoint, components: Collection[str]) -> dict[
         elif network in checkpoint.index:
             index[name] = _ABSENT
     index.pop(VAE.name, None)
+    if as_ir:
+        index = _with_source_classes(index, checkpoint, components)
     pipelines, checker = pipelines_of(index["_class_name"]), SAFETY_CHECKER.name
     if pipelines and pipelines.has_safety_checker:
         index["requires_safety_checker"] = checker in components

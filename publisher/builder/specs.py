@@ -1,14 +1,16 @@
 """Which graphs a variant has, and what each is traced from."""
 
+import json
 from typing import Any
 
-from publisher.checkpoint import Checkpoint
+from publisher.checkpoint import SCHEDULER_FILE, Checkpoint
 from publisher.errors import BuildError
-from publisher.families.components import network_of, recipe_name, role_of
-from publisher.families.slots import QWEN3, T5
+from publisher.families.components import STEP_ROLES, network_of, recipe_name, role_of
+from publisher.families.slots import QWEN3, T5, Role
 from publisher.networks.kinds import kind_of
 from publisher.precisions import PRECISIONS
 from publisher.recipe.spec import Recipe, Variant
+from publisher.schedulers import is_edm
 from publisher.template import GraphSpec
 
 # These say how a config was saved, and nothing about the network.
@@ -24,11 +26,23 @@ def _without_bookkeeping(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def components_of(recipe: Recipe, checkpoint: Checkpoint) -> list[str]:
+def components_of(recipe: Recipe, variant: Variant, checkpoint: Checkpoint) -> list[str]:
     present = checkpoint.components
-    if absent := set(recipe.components or ()) - set(map(recipe_name, present)):
+    if absent := set(variant.components or recipe.components or ()) - set(map(recipe_name, present)):
         raise BuildError(f"`components` names {', '.join(sorted(absent))}, which the source does not have.")
-    return [name for name in present if recipe.components is None or recipe_name(name) in recipe.components]
+    listed = [name for name in present if recipe.components is None or recipe_name(name) in recipe.components]
+    return list(filter(variant.includes, listed))
+
+
+def _takes_int64(checkpoint: Checkpoint, variant: Variant, role: Role) -> bool:
+    """OpenVINO GenAI gives int64, so IR takes that where it can."""
+    if role in STEP_ROLES and is_edm(json.loads(checkpoint.files.get(SCHEDULER_FILE, b"{}"))):
+        if variant.int64_inputs:
+            raise BuildError(
+                "`int64_inputs` does not fit this model, whose timesteps are noise levels between -2 and 2."
+            )
+        return False
+    return role in (*STEP_ROLES, "text_encoder") and (variant.int64_inputs or variant.format == "openvino")
 
 
 def _precision(variant: Variant, component: str, class_name: str) -> str:
@@ -68,7 +82,7 @@ def graph_spec(checkpoint: Checkpoint, variant: Variant, component: str) -> Grap
     """Holds little that the graph does not depend on, so that templates are shared widely."""
     network, role = checkpoint.networks[network_of(component)], role_of(component)
     assert role is not None
-    own = PRECISIONS[variant.precision]
+    own, for_ir = PRECISIONS[variant.precision], variant.format == "openvino"
     weights = variant.weights_of(component, is_language_model=network.class_name in (T5, *QWEN3))
     spec = GraphSpec(
         component=component,
@@ -77,7 +91,7 @@ def graph_spec(checkpoint: Checkpoint, variant: Variant, component: str) -> Grap
         config=_without_bookkeeping(network.config),
         geometry=checkpoint.geometry,
         precision=_precision(variant, component, network.class_name),
-        io_precision="fp32" if variant.fp32_io else own.ports or own.arithmetic,
+        io_precision="fp32" if variant.fp32_io or for_ir else own.ports or own.arithmetic,
         target=variant.target,
         opset=variant.opset,
         size=None if role == "text_encoder" else variant.size,
@@ -85,6 +99,8 @@ def graph_spec(checkpoint: Checkpoint, variant: Variant, component: str) -> Grap
         keep_fp32=variant.modules_in_fp32(component),
         weights=weights,
         rounds_activations=bool(weights) and variant.rounds_activations,
+        int64_inputs=_takes_int64(checkpoint, variant, role),
+        for_ir=for_ir,
     )
     return kind_of(network.class_name).tune(spec, network)
 

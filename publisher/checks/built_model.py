@@ -8,16 +8,17 @@ from pathlib import Path
 import numpy as np
 
 from publisher.artifact.bundle import Bundle
+from publisher.artifact.disk import written_out
 from publisher.artifact.manifest import Port
 from publisher.artifact.summary import STAND_IN
 from publisher.checks import gate
 from publisher.checks.openvino_slices import OpenVinoLayers
 from publisher.checks.replay import Recording, ReplayedGraph
 from publisher.checks.runs import EmulatedGraph, unoptimized_graph
-from publisher.checks.source_pipeline import written_out
 from publisher.runtime.graphs import Graph
 from publisher.runtime.models import Model
 from publisher.runtime.sessions import CPU_PROVIDER
+from publisher.runtime.timesteps import ir_with_fractions, onnx_with_fractions
 from publisher.targets.providers import TARGETS
 
 
@@ -46,15 +47,18 @@ class BuiltModel(Model):
         return self.graph_files[name]
 
     def open_graph(self, name: str, traces: Path | None) -> Graph:
-        target = TARGETS[self.manifest.variant.target]
+        path, target = self.graph_file(name), TARGETS[self.manifest.variant.target]
         if self.brief and self.is_ir:
             types = {port.name: np.dtype(port.dtype) for port in self.inputs_of(name)}
-            return OpenVinoLayers(self.graph_file(name)).sliced(types)
-        if self.brief and target.provider == CPU_PROVIDER:
-            return unoptimized_graph(self.graph_file(name))
-        if self.is_native:
+            return OpenVinoLayers(path).sliced(
+                types, ir_with_fractions(path) if self.adds_fractions(name) else None
+            )
+        if self.is_native and not (self.brief and target.provider == CPU_PROVIDER):
             return super().open_graph(name, traces)
-        return EmulatedGraph(self.graph_file(name), measuring=False)
+        changed = onnx_with_fractions(path) if self.adds_fractions(name) else None
+        if self.is_native:
+            return unoptimized_graph(path, changed)
+        return EmulatedGraph(path, target=target, measuring=False, changed=changed)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from publisher.checks.unrounded import Unrounded, run_unrounded
 from publisher.errors import CheckError, Fault
 from publisher.inspection.reports import inspect_model
 from publisher.precisions import PRECISIONS, WeightFormat, coarsest
-from publisher.runtime.graphs import import_openvino
+from publisher.runtime.openvino_graphs import import_openvino
 from publisher.runtime.sessions import (
     CPU_PROVIDER,
     ProviderError,
@@ -84,7 +84,7 @@ def _naming_failures(subject: CheckedGraph, labels: Sequence[str]) -> Iterator[N
 
 def _run_emulated(subject: CheckedGraph, cases: Sequence[Case]) -> tuple[list[Arrays], dict[str, Any]]:
     """The results, and the fields of a CheckResult that give the range."""
-    graph = EmulatedGraph(subject.model, cases[0].expected)
+    graph = EmulatedGraph(subject.model, cases[0].expected, target=subject.target)
     with _naming_failures(subject, [case.label for case in cases]):
         measured = graph.measure_all([case.inputs for case in cases])
     runs = [(case.inputs, peaks) for case, (_, peaks) in zip(cases, measured, strict=True)]

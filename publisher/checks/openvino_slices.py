@@ -17,15 +17,8 @@ from numpy.typing import NDArray
 
 from publisher.arrays import Arrays
 from publisher.checks.slices import Operation, Slice, SlicedGraph, cut, elements_for_codes
-from publisher.runtime.graphs import Graph, OpenVinoGraph, import_openvino, openvino_core
-from publisher.runtime.sessions import ProviderError
-
-
-def _read_model(xml: Path, weights: Path) -> Any:
-    try:
-        return openvino_core().read_model(xml, weights)
-    except RuntimeError as error:
-        raise ProviderError(f"OpenVINO cannot read {weights.with_suffix('.xml')}: {error}") from error
+from publisher.runtime.graphs import Graph
+from publisher.runtime.openvino_graphs import OpenVinoGraph, import_openvino, read_ir
 
 
 def _names(text: str) -> list[str]:
@@ -46,7 +39,7 @@ class OpenVinoLayers:
 
     def __init__(self, path: Path) -> None:
         self._path, self._weights = path, path.with_suffix(".bin")
-        _read_model(path, self._weights)
+        read_ir(path, self._weights)
         self._net = ElementTree.parse(path).getroot()
         self._layers = {layer.attrib["id"]: layer for layer in self._net.iterfind("layers/layer")}
         self._ports = {
@@ -104,8 +97,8 @@ class OpenVinoLayers:
             self._weights, dtype, "r", int(data["offset"]), (int(data["size"]) // dtype.itemsize,)
         )
 
-    def sliced(self, input_types: Mapping[str, np.dtype[Any]]) -> SlicedGraph:
-        """The graph, on OpenVINO's CPU device."""
+    def sliced(self, input_types: Mapping[str, np.dtype[Any]], changed: Any = None) -> SlicedGraph:
+        """The graph, on OpenVINO's CPU device. If it is a single slice, `changed` runs in its place."""
         results = {
             layer: _names(layer.get("output_names", "")) or self._names_of(self._reads(layer))
             for layer in self._layers.values()
@@ -136,14 +129,14 @@ class OpenVinoLayers:
             # OpenVINO maps the weights only if the layers come from a file too.
             with TemporaryDirectory() as folder:
                 ElementTree.ElementTree(net).write(Path(folder, "slice.xml"))
-                model = _read_model(Path(folder, "slice.xml"), self._weights)
-            graph = OpenVinoGraph(self._path, device="CPU", changed=model)
+                model = read_ir(Path(folder, "slice.xml"), self._weights)
+            graph = OpenVinoGraph(self._path, changed=model)
             return lambda given: {name: array for name, array in graph(given).items() if name in part.outputs}
 
         layers, outputs = self._in_order(), [name for names in results.values() for name in names]
         slices = cut([*map(operation, layers)], set(outputs))
         return SlicedGraph(
-            slices, input_types, outputs, open_slice, lambda: OpenVinoGraph(self._path, device="CPU")
+            slices, input_types, outputs, open_slice, lambda: OpenVinoGraph(self._path, changed=changed)
         )
 
     def _slice(

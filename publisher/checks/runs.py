@@ -15,6 +15,7 @@ from publisher.arrays import Arrays
 from publisher.build_key import tool_versions
 from publisher.checks.emulation import emulate_fp16
 from publisher.checks.headroom import Peaks
+from publisher.checks.kernel_arithmetic import NarrowStatisticsPass
 from publisher.checks.onnx_slices import input_types, sliced_onnx
 from publisher.checks.openvino_slices import OpenVinoLayers
 from publisher.checks.slices import SlicedGraph
@@ -110,12 +111,13 @@ def native_graph(
     return graph
 
 
-def unoptimized_graph(path: Path) -> SlicedGraph:
+def unoptimized_graph(path: Path, changed: onnx.ModelProto | None = None) -> SlicedGraph:
     """The graph on the CPU provider, for runs too few to win back the seconds of optimizing."""
-    model = _load(path)
-    packed = _has_blocks(model)
+    model = changed or _load(path)
+    packed, unchanged = _has_blocks(model), None if changed else model
     return sliced_onnx(
-        model, lambda part: cpu_session(path, None if part is model else part, optimized=False, packed=packed)
+        model,
+        lambda part: cpu_session(path, None if part is unchanged else part, optimized=False, packed=packed),
     )
 
 
@@ -125,12 +127,25 @@ def converted_graph(path: Path, converted: Path) -> SlicedGraph:
 
 
 class EmulatedGraph:
-    """Fused operators expanded and fp16 emulated. `peaks` has each module's peak in the last call."""
+    """Fused operators expanded and fp16 emulated. `peaks` has each module's peak in the last call.
 
-    def __init__(self, path: Path, exposed: Collection[str] = (), *, measuring: bool = True) -> None:
-        proto = _load(path)
+    `target` is the one whose arithmetic to follow. `changed` is a graph to run in place of the file's.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        exposed: Collection[str] = (),
+        *,
+        target: Target | None = None,
+        measuring: bool = True,
+        changed: onnx.ModelProto | None = None,
+    ) -> None:
+        proto = changed or _load(path)
         expose(proto.graph, exposed)
         model = ir.from_proto(proto)
+        if target and target.squares_in_fp16:
+            NarrowStatisticsPass()(model)
         ExpansionPass(["LayerNormalization"])(model)
         self._modules = emulate_fp16(model.graph, measuring=measuring)
         NameFixPass()(model)

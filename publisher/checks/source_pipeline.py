@@ -1,15 +1,13 @@
 """The source as diffusers runs it, which is what an artifact's pictures are held against."""
 
 import json
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from publisher.arrays import Arrays
+from publisher.artifact.disk import written_out
 from publisher.artifact.manifest import Manifest
 from publisher.checkpoint import SCHEDULER_FILE, Checkpoint
 from publisher.families.components import TOKENIZER_OF
@@ -21,23 +19,12 @@ from publisher.runtime.pipeline_parts import matches_flow
 from publisher.runtime.pipelines import (
     construct,
     diffusers_class,
-    load_tokenizer,
     with_controlnets,
     with_own_settings,
 )
 from publisher.runtime.prompts import chunks_of
 from publisher.runtime.scheduling import make_scheduler, starts_twice
-
-
-@contextmanager
-def written_out(files: Mapping[str, object]) -> Iterator[Path]:
-    """A temporary folder with those of the files that are held as bytes."""
-    with tempfile.TemporaryDirectory() as folder:
-        for path, content in files.items():
-            if isinstance(content, bytes):
-                Path(folder, path).parent.mkdir(parents=True, exist_ok=True)
-                Path(folder, path).write_bytes(content)
-        yield Path(folder)
+from publisher.runtime.tokenizers import load_tokenizer
 
 
 def source_tokenizer(checkpoint: Checkpoint, encoder: str) -> Any:

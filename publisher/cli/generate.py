@@ -197,7 +197,7 @@ def _print_profile(profile: "Profile") -> None:
 @click.option(
     "--device",
     metavar="NAME",
-    help="Run on this target's provider instead of the variant's own. For OpenVINO IR: CPU, GPU or NPU.",
+    help="Run on this target's provider instead of the variant's own. For openvino: CPU, GPU or NPU.",
 )
 @click.option(
     "--profile", "profiled", is_flag=True, help="Show time per component and the slowest operators."

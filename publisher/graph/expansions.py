@@ -5,17 +5,20 @@ The build uses these for what a target or an opset lacks, and the checks to run 
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from publisher.graph.emitter import FP32, RMS_NORM, Dim, Emitter, dtype_of, sizes_of
+from publisher.graph.emitter import FP32, RMS_NORM, Dim, Emitter, Size, dtype_of, sizes_of
 
 # Low enough for softmax to give 0, and far from fp16's end.
 MASKED = -10_000.0
 # Transposing a larger kernel takes longer than convolving with it, and would be most of a UNet's check.
 _LARGEST_TRANSPOSED_KERNEL = 3 * 10**6
+# A WebGPU shader can count on eight buffers, of which the result takes one.
+_MOST_JOINED = 7
 
 Values = Sequence[ir.Value | None]
 
@@ -163,6 +166,24 @@ def nhwc_conv(emit: Emitter, x: ir.Value, kernel: ir.Value, *bias: ir.Value, **a
     return [emit.op("Transpose", emit.op("Conv", x, kernel, *bias, **attributes), perm=[0, 2, 3, 1])]
 
 
+def _run_bounds(emit: Emitter, length: Size, runs: int) -> list[ir.Value]:
+    """Where each of `runs` nearly equal parts of the length starts, and where the last one ends."""
+    if isinstance(length, int):
+        return [emit.ints(length * at // runs) for at in range(runs + 1)]
+    multiples = emit.op("Mul", emit.size_vector(length), emit.ints(*range(runs + 1)))
+    bounds = emit.op("Div", multiples, emit.ints(runs))
+    return [emit.op("Gather", bounds, emit.ints(at)) for at in range(runs + 1)]
+
+
+def _joined_rows(emit: Emitter, parts: Sequence[ir.Value]) -> ir.Value:
+    if len(parts) == 1:
+        return parts[0]
+    groups = (parts[at : at + _MOST_JOINED] for at in range(0, len(parts), _MOST_JOINED))
+    return _joined_rows(
+        emit, [emit.op("Concat", *group, axis=2) if group[1:] else group[0] for group in groups]
+    )
+
+
 def attention(
     emit: Emitter,
     query: ir.Value,
@@ -175,7 +196,9 @@ def attention(
     num_heads: int,
     unidirectional: int = 0,
     scale: float | None = None,
+    runs: int = 1,
 ) -> Values:
+    """With `runs`, the queries attend in that many parts, each of which makes a share of the scores."""
     parts = [part for part in (query, key, value) if part is not None]
     if len(parts) < 3:
         parts[-1:] = emit.split(parts[-1], 4 - len(parts), axis=3)
@@ -185,18 +208,25 @@ def attention(
     query, key, value = (emit.reshape(part, (*sizes_of(part)[:2], num_heads, head)) for part in parts)
     # Scaled before the product, whose result then has more room in fp16.
     query = emit.elementwise("Mul", query, emit.scalar(scale or head**-0.5, query))
-    scores = emit.op("MatMul", emit.transpose(query, 0, 2, 1, 3), emit.transpose(key, 0, 2, 3, 1))
+    query, key = emit.transpose(query, 0, 2, 1, 3), emit.transpose(key, 0, 2, 3, 1)
     if unidirectional:
-        square = emit.op("Expand", emit.scalar(MASKED, scores), emit.shape_tensor([length, length]))
+        square = emit.op("Expand", emit.scalar(MASKED, query), emit.shape_tensor([length, length]))
         bias = emit.op("Trilu", square, emit.constant(np.array(1, np.int64)))
-    if bias is not None:
-        scores = emit.op("Add", scores, bias)
-    attended = emit.op(
-        "MatMul",
-        emit.op("Softmax", scores, axis=-1),
-        emit.transpose(value, 0, 2, 1, 3),
-        shape=(batch, num_heads, length, head),
-    )
+    # Some masks are the same for every query, and have one row.
+    has_rows = bias is not None and (unidirectional or sizes_of(bias)[-2] != 1)
+
+    def attend(*bounds: ir.Value) -> ir.Value:
+        def rows(whole: ir.Value) -> ir.Value:
+            return emit.op("Slice", whole, *bounds, emit.ints(-2)) if bounds else whole
+
+        scores = emit.op("MatMul", rows(query), key)
+        if bias is not None:
+            scores = emit.op("Add", scores, rows(bias) if has_rows else bias)
+        return emit.op("MatMul", emit.op("Softmax", scores, axis=-1), emit.transpose(value, 0, 2, 1, 3))
+
+    each_run = pairwise(_run_bounds(emit, length, runs)) if runs > 1 else [()]
+    attended = _joined_rows(emit, [attend(*bounds) for bounds in each_run])
+    emit.set_shape(attended, (batch, num_heads, length, head))
     return [emit.reshape(emit.transpose(attended, 0, 2, 1, 3), (batch, length, width))]
 
 

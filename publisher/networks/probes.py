@@ -27,6 +27,7 @@ class Probe:
     width: int = 0
     tokens: int = 0
     shared_timestep: bool = False
+    whole_timestep: bool = False
     prompts: tuple[str, ...] = PROMPTS
 
     def __str__(self) -> str:

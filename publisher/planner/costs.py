@@ -81,8 +81,11 @@ def _sizes(recipe: Recipe, variant: Variant, source: SourceEstimate) -> dict[str
     return {
         name: count * _bytes_per_parameter(variant, name, count)
         for name, count in source.parameters.items()
-        if role_of(name) == "control"
-        or (NETWORK_OF[name] in wanted and name in (recipe.components or NETWORK_OF))
+        if variant.includes(name)
+        and (
+            role_of(name) == "control"
+            or (NETWORK_OF[name] in wanted and name in (recipe.components or NETWORK_OF))
+        )
     }
 
 
@@ -96,6 +99,13 @@ def weights_key(tag: str, variant: Variant, component: str) -> tuple[object, ...
         return component, precision, *variant.modules_in_fp32(component), weights, variant.target
     arrangement = TARGETS[variant.target].weights_layout(role_of(component), variant.opset)
     return component, precision, *variant.modules_in_fp32(component), *arrangement
+
+
+def _file_key(recipe: Recipe, tag: str, component: str, size: float) -> tuple[object, ...]:
+    """As `weights_key`, and for weights that are split, with the size that they are split at."""
+    variant = recipe.variants[tag]
+    shard_size = recipe.shard_size_of(variant)
+    return *weights_key(tag, variant, component), size > shard_size and shard_size
 
 
 def _memory(recipe: Recipe, variant: Variant, source: SourceEstimate, check: CheckLevel) -> float:
@@ -124,15 +134,15 @@ def costs_of(decisions: Sequence[Decision], check: CheckLevel) -> dict[str, Cost
         return {}
     recipe, costs = decisions[0].model.recipe, {}
     stored = {
-        weights_key(decision.tag, recipe.variants[decision.tag], name)
+        _file_key(recipe, decision.tag, name, size)
         for decision in decisions
         if decision.same_inputs
-        for name in source.parameters
+        for name, size in _sizes(recipe, recipe.variants[decision.tag], source).items()
     }
     for tag in (decision.tag for decision in decisions if decision.action == "build"):
         variant = recipe.variants[tag]
         sizes = _sizes(recipe, variant, source)
-        files = {weights_key(tag, variant, name): size for name, size in sizes.items()}
+        files = {_file_key(recipe, tag, name, size): size for name, size in sizes.items()}
         # IR is converted from an ONNX graph, which stays beside it.
         written = sum(sizes.values()) * (2 if variant.format == "openvino" else 1)
         # Each of a controlled denoiser's two graphs is converted, with its weights.
@@ -171,7 +181,7 @@ def files_sent(
         # A controlled denoiser has the plain one's weights.
         if (size := sizes.get(name, sizes.get(recipe_name(name)))) is None:
             continue
-        count = math.ceil(size / recipe.shard_size)
+        count = math.ceil(size / recipe.shard_size_of(variant))
         weights = "weights.pb" if count == 1 else "weights-*-of-*.pb"
         weights = "openvino_model.bin" if variant.format == "openvino" else weights
         files += [f"{name}/{file}" for file in ("config.json", variant.graph_file, weights)]

@@ -45,9 +45,8 @@ def obstacle_to(summary: Manifest | Summary) -> str | None:
     claims = (summary.minimum_onnxruntime or "", target.minimum_onnxruntime(summary.variant.opset, ()))
     installed, needed = import_onnxruntime().__version__, max(claims, key=_version)
     if _version(installed) < _version(needed):
-        return (
-            f"It needs onnxruntime {needed}, and this is {installed}: pip install --upgrade {target.package}"
-        )
+        package = "onnxruntime" if target.is_plugin else target.package
+        return f"It needs onnxruntime {needed}, and this is {installed}: pip install --upgrade {package}"
     return None
 
 
@@ -139,6 +138,12 @@ def _is_too_large(summary: Summary, memory: float) -> int:
 
 
 def _rank(summary: Summary) -> tuple[int, ...]:
+    """A variant that leaves components out comes last. Lacking the safety checker only breaks a tie."""
+    own = summary.variant.further_settings
+    return "components" in own, *_rank_of_graphs(summary), "safety_checker" in own
+
+
+def _rank_of_graphs(summary: Summary) -> tuple[int, ...]:
     """Rank ONNX before IR, a device before the CPU, any size before a fixed one, then wide weights."""
     variant, stored = summary.variant, narrowest(_weights(summary.variant))
     # Like int8, weights in blocks change the picture.

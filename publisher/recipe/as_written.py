@@ -1,7 +1,7 @@
 """A recipe as written. The docstrings are what an editor shows through the JSON Schema."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,7 +14,7 @@ from publisher.recipe.document import KeyPath
 from publisher.recipe.fields import Several, graphs_of
 from publisher.recipe.names import DEFAULT_ALIAS
 from publisher.recipe.validation import PlacedProblem, WrittenMapping
-from publisher.recipe.variants import MAX_VARIANTS, Matrix, WrittenVariant
+from publisher.recipe.variants import MAX_VARIANTS, Matrix, VariantSettings, WrittenVariant
 
 Prompt = Annotated[str, Field(max_length=2000)]
 
@@ -172,13 +172,40 @@ class WrittenRecipe(WrittenMapping):
     matrix: Several[Matrix] = Field([], max_length=50)
 
     def _variants(self) -> Iterator[tuple[KeyPath, str, spec.Variant]]:
+        """Each with the components that it asks for, or else the recipe's."""
         for tag, written in (self.variants or {}).items():
-            yield ("variants", tag), tag, written.resolve()
+            yield ("variants", tag), tag, self._with_components(written.resolve(), written)
         for index, matrix in enumerate(self.matrix):
             for tag, variant in matrix.expand():
-                yield ("matrix", index), tag, variant
+                yield ("matrix", index), tag, self._with_components(variant, matrix)
         if not self.matrix and not self.variants:
-            yield (), "fp32-cpu", spec.Variant()
+            yield (), "fp32-cpu", self._with_components(spec.Variant(), VariantSettings(components=None))
+
+    def _with_components(self, variant: spec.Variant, own: VariantSettings) -> spec.Variant:
+        graphs = {graph for name in own.components or self.components or () for graph in graphs_of(name)}
+        has_checker = self.safety_checker if own.safety_checker is None else own.safety_checker
+        return variant.model_copy(
+            update={"components": tuple(sorted(graphs)) or None, "safety_checker": has_checker}
+        )
+
+    def _component_conflicts(self) -> Iterator[PlacedProblem]:
+        if not self.safety_checker and "safety_checker" in (self.components or ()):
+            yield ("safety_checker",), "is false, yet `components` lists it."
+        if self.components and bool(self.controlnets) != (CONTROLNETS.name in self.components):
+            yield ("components",), "must list `controlnets` if the recipe has any, and not otherwise."
+        places: list[tuple[KeyPath, VariantSettings]] = [
+            *((("variants", tag), written) for tag, written in (self.variants or {}).items()),
+            *((("matrix", index), matrix) for index, matrix in enumerate(self.matrix)),
+        ]
+        for place, own in places:
+            listed = own.components or ()
+            if "safety_checker" in listed and not self._with_components(spec.Variant(), own).safety_checker:
+                yield (*place, "components"), "lists `safety_checker`, which is set to false."
+            if CONTROLNETS.name in listed and not self.controlnets:
+                yield (*place, "components"), "lists `controlnets`, and the recipe has none."
+        lists = [own.components for _, own in places]
+        if self.controlnets and lists and all(each and CONTROLNETS.name not in each for each in lists):
+            yield ("controlnets",), "are in no variant's `components`."
 
     def conflicts(self) -> Iterator[PlacedProblem]:
         if sum(matrix.count() for matrix in self.matrix) + len(self.variants or ()) > MAX_VARIANTS:
@@ -199,10 +226,7 @@ class WrittenRecipe(WrittenMapping):
         for name in ("license_name", "license_link"):
             if getattr(self, name) and self.license != "other":
                 yield (name,), "is for a licence that the Hub has no id for. Set `license: other`."
-        if not self.safety_checker and "safety_checker" in (self.components or ()):
-            yield ("safety_checker",), "is false, yet `components` lists it."
-        if self.components and bool(self.controlnets) != (CONTROLNETS.name in self.components):
-            yield ("components",), "must list `controlnets` if the recipe has any, and not otherwise."
+        yield from self._component_conflicts()
         if self.unet and self.transformer:
             yield ("transformer",), "cannot stand beside `unet`: a model has one or the other."
         if self.scheduler:
@@ -216,9 +240,25 @@ class WrittenRecipe(WrittenMapping):
         }
         values["samples"] = [sample.resolve() for sample in self.samples]
         values["controlnets"] = {name: dict(location) for name, location in self.controlnets.items()}
-        if self.components:
-            values["components"] = sorted({graph for name in self.components for graph in graphs_of(name)})
-        return spec.Recipe(**values, variants={tag: variant for _, tag, variant in self._variants()})
+        variants = {tag: variant for _, tag, variant in self._variants()}
+        return spec.Recipe(**values | _with_shared_components(variants))
+
+
+def _with_shared_components(variants: Mapping[str, spec.Variant]) -> dict[str, Any]:
+    """A recipe's fields: all that any variant has, and variants that say only what they lack of that."""
+    lists = [variant.components or () for variant in variants.values()]
+    components = tuple(sorted(set().union(*lists))) if all(lists) else None
+    has_checker = any(variant.safety_checker for variant in variants.values())
+    own = {
+        tag: variant.model_copy(
+            update={
+                "components": None if variant.components == components else variant.components,
+                "safety_checker": variant.safety_checker == has_checker,
+            }
+        )
+        for tag, variant in variants.items()
+    }
+    return {"components": components, "safety_checker": has_checker, "variants": own}
 
 
 def _unfit_sampling(scheduler: str, sampling: spec.Sampling) -> Iterator[PlacedProblem]:

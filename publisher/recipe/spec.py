@@ -10,6 +10,7 @@ from publisher.families.slots import SLOTS
 from publisher.precisions import PRECISIONS, WEIGHT_FORMATS, WeightFormat, narrowest
 from publisher.schedulers import CONSISTENCY_CLASSES
 from publisher.targets.block_forms import BLOCK_FORMS
+from publisher.targets.providers import TARGETS
 
 EVERY_MODULE = "*"
 CheckLevel = Literal["none", "quick", "full"]
@@ -84,6 +85,7 @@ class Variant(Resolved):
     `precisions` overrides `precision` by component. `keep_fp32` holds module names or glob patterns that
     start with a component, such as `unet.conv_out`. `fp32_io` keeps float inputs and outputs in fp32.
     `weights` is the format of weights that are stored in blocks, or that format by component.
+    `components` and `safety_checker` leave out some of what the recipe has, and `shard_size` overrides it.
     """
 
     precision: str = "fp32"
@@ -96,6 +98,15 @@ class Variant(Resolved):
     fp32_io: bool = False
     keep_fp32: tuple[str, ...] = ()
     weights: str | dict[str, str] | None = None
+    int64_inputs: bool = False
+    components: tuple[str, ...] | None = None
+    safety_checker: bool = True
+    shard_size: int | None = None
+
+    def includes(self, component: str) -> bool:
+        """Whether it has this one of the recipe's components."""
+        is_listed = self.components is None or recipe_name(component) in self.components
+        return is_listed and (self.safety_checker or role_of(component) != "safety_checker")
 
     @property
     def narrowest_weights(self) -> WeightFormat | None:
@@ -163,7 +174,10 @@ class Card(Resolved):
 
 
 class Recipe(Resolved):
-    """`components` is None for all that the source has. `shard_size` is in bytes."""
+    """`components` and `safety_checker` cover what any variant has. `shard_size` is in bytes.
+
+    `components` is None for all that the source has.
+    """
 
     name: str
     license: str
@@ -194,3 +208,7 @@ class Recipe(Resolved):
     def swaps(self) -> dict[str, Location]:
         """The networks that replace the source's own, by slot."""
         return {name: swap for name in SLOTS if isinstance(swap := getattr(self, name, None), Location)}
+
+    def shard_size_of(self, variant: Variant) -> int:
+        asked = variant.shard_size or self.shard_size
+        return min(asked, TARGETS[variant.target].largest_file or asked)

@@ -44,13 +44,21 @@ def _resolved_weights(written: str | Mapping[str, str]) -> str | dict[str, str] 
     return {name: value for name, value in _by_graph(written).items() if value != FLOAT_WEIGHTS} or None
 
 
-class _VariantSettings(WrittenMapping):
+class VariantSettings(WrittenMapping):
     precisions: dict[fields.ComponentChoice, fields.PrecisionChoice] = {}
     """Components whose precision differs from `precision`. `vae` and `controlnets` mean all of theirs."""
     fp32_io: bool = False
     """Keep float inputs and outputs in fp32."""
     keep_fp32: Several[fields.ModulePattern] = []
     """Modules that stay in fp32, such as unet.conv_out."""
+    int64_inputs: bool = False
+    """Take a UNet's `timestep` and CLIP's `input_ids` as int64, as many C# and JavaScript programs do."""
+    components: Several[fields.ComponentChoice] | None = Field(None, min_length=1)
+    """Build only these. Default: the recipe's."""
+    safety_checker: bool | None = None
+    """Include the source's safety checker. Default: the recipe's."""
+    shard_size: fields.ByteCount | None = None
+    """Split a component's weights into files of at most this size. Default: the recipe's."""
 
     def variant(self, axes: Mapping[str, Any]) -> spec.Variant:
         target = TARGETS[axes.get("target", "cpu")]
@@ -63,6 +71,8 @@ class _VariantSettings(WrittenMapping):
                 "weights": weights,
                 "precisions": _by_graph(self.precisions),
                 "fp32_io": self.fp32_io,
+                "int64_inputs": self.int64_inputs,
+                "shard_size": self.shard_size,
                 "keep_fp32": [graph + dot + rest for name, dot, rest in kept for graph in graphs_of(name)],
             }
         )
@@ -131,7 +141,7 @@ class Axes(WrittenMapping):
         return {axis: value for axis in _AXES if (value := getattr(self, axis)) is not None}
 
 
-class WrittenVariant(_VariantSettings, Axes):
+class WrittenVariant(VariantSettings, Axes):
     def resolve(self) -> spec.Variant:
         return self.variant(self.axes())
 
@@ -140,7 +150,7 @@ class WrittenVariant(_VariantSettings, Axes):
 
     def contradictions_of(self, tag: str) -> Iterator[str]:
         """A tag is only a name: `fp16-cuda: {}` would publish fp32 for the CPU under it."""
-        words = re.split(r"[._-]", tag.lower())
+        words = re.findall("|".join([*(name for name in TARGETS if "-" in name), "[^._-]+"]), tag.lower())
         resolved = self.resolve()
         formats = resolved.weights.values() if isinstance(resolved.weights, dict) else [resolved.weights]
         words = [word for word in words if word not in formats]
@@ -152,7 +162,7 @@ class WrittenVariant(_VariantSettings, Axes):
                 yield f"the tag says {said[0]}, but the default is {getattr(resolved, axis)}. Set `{axis}`."
 
 
-class Matrix(_VariantSettings):
+class Matrix(VariantSettings):
     """Every combination of the values, tagged [WEIGHTS-]PRECISION-TARGET[-ir][-opsetN][-WxH][-batchN].
 
     After WEIGHTS, fp32 is left out.

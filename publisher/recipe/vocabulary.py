@@ -76,7 +76,7 @@ def target_name(given: object) -> str:
     if isinstance(given, str) and given.strip().lower().startswith("rocm"):
         raise ValueError("onnxruntime dropped its ROCm provider in 1.23. For AMD GPUs on Linux use migraphx.")
     providers = {target.provider: name for name, target in reversed(TARGETS.items())}
-    return choose(given, TARGETS, {**providers, "dml": "directml", "trt": "tensorrt"})
+    return choose(given, TARGETS, {**providers, "dml": "directml", "trt": "tensorrt", "winml": "windowsml"})
 
 
 def scheduler_name(given: object) -> str:

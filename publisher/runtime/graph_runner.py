@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from publisher import events
 from publisher.arrays import Arrays
 from publisher.artifact.manifest import Port
 from publisher.errors import PublisherError
 from publisher.runtime.graphs import Graph
+from publisher.runtime.timesteps import is_whole_timestep
 
 
 def _return_free_memory() -> None:
@@ -41,6 +43,7 @@ class GraphRunner:
         self.load_seconds = 0.0
         self._open_graph = open_graph
         self._size = size
+        self._has_cut_fractions = False
 
     @cached_property
     def graph(self) -> Graph:
@@ -74,6 +77,12 @@ class GraphRunner:
         if port.name not in given:
             raise PublisherError(
                 f"The {self.name} graph needs `{port.name}`, which this pipeline does not give."
+            )
+        if is_whole_timestep(port) and not self._has_cut_fractions and (given[port.name] % 1).any():
+            self._has_cut_fractions = True
+            events.notice(
+                f"The {self.name} graph takes whole timesteps, so this scheduler's lose their fractions and "
+                "the picture changes a little. The ddim scheduler has whole ones."
             )
         shape = given[port.name].shape
         # The batch is cut to fit, so its size is not compared.

@@ -1,6 +1,5 @@
-"""One graph as a function from arrays to arrays. Nothing here needs torch."""
+"""One ONNX graph as a function from arrays to arrays. Nothing here needs torch."""
 
-import functools
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from publisher.arrays import Arrays
-from publisher.errors import require_extra
 from publisher.runtime.sessions import CUDA_PROVIDER, ProviderError, import_onnxruntime, open_session
 from publisher.targets.target import Target
 
@@ -84,18 +82,24 @@ class CudaGraph(OnnxGraph):
     """
 
     def __init__(
-        self, model: Path, target: Target, *, profile: Path | None = None, capture: bool = True
+        self,
+        model: Path,
+        target: Target,
+        *,
+        profile: Path | None = None,
+        capture: bool = True,
+        changed: bytes | None = None,
     ) -> None:
         # A replay has no operators to time.
         self.capturing = capture and profile is None
         try:
             settings = {"enable_cuda_graph": str(int(self.capturing))}
-            super().__init__(model, target, profile=profile, provider_options=settings)
+            super().__init__(model, target, profile=profile, provider_options=settings, changed=changed)
         except ProviderError as error:
             if "graph capture" not in str(error).lower():
                 raise
             self.capturing = False
-            super().__init__(model, target, profile=profile)
+            super().__init__(model, target, profile=profile, changed=changed)
         self._onnxruntime = import_onnxruntime()
         self._device = int(self.session.get_provider_options()[CUDA_PROVIDER].get("device_id", 0))
         self._bound: dict[tuple[Any, ...], _Bound] = {}
@@ -140,59 +144,8 @@ class CudaGraph(OnnxGraph):
         return options
 
 
-def import_openvino() -> Any:
-    require_extra("openvino", "openvino")
-    import openvino
-
-    return openvino
-
-
-@functools.cache
-def openvino_core() -> Any:
-    """One for the whole process.
-
-    A core's CPU plugin gives its thread a stack for signals. Collected in another thread, it frees that stack
-    while it is still set, and the next Ctrl-C is a segmentation fault.
-    """
-    return import_openvino().Core()
-
-
-class OpenVinoGraph:
-    """OpenVINO IR on `device`; by default on the GPU if OpenVINO sees one, else on the CPU.
-
-    `changed` is an `openvino.Model` to run in place of the file's.
-    """
-
-    def __init__(
-        self, model: Path, *, device: str | None = None, profile: bool = False, changed: Any = None
-    ) -> None:
-        core = openvino_core()
-        self.model = model
-        self.device = device or next((name for name in core.available_devices if "GPU" in name), "CPU")
-        config: dict[str, Any] = {"PERF_COUNT": profile}
-        if self.device == "CPU":
-            # Left alone, recent CPUs compute in bf16, which changes the picture.
-            config["INFERENCE_PRECISION_HINT"] = "f32"
-        try:
-            compiled = core.compile_model(str(model) if changed is None else changed, self.device, config)
-        except RuntimeError as error:
-            raise ProviderError(f"OpenVINO cannot load {model} on {self.device}: {error}") from error
-        self.request = compiled.create_infer_request()
-        self._output_names = [output.get_names() for output in compiled.outputs]
-        self._lock = threading.Lock()
-
-    def __call__(self, inputs: Mapping[str, NDArray[Any]]) -> Arrays:
-        """An output that has several names comes under each of them."""
-        try:
-            with self._lock:
-                arrays = self.request.infer(dict(inputs)).to_tuple()
-        except RuntimeError as error:
-            raise ProviderError(f"{self.model} failed to run: {error}") from error
-        return {
-            name: array for names, array in zip(self._output_names, arrays, strict=True) for name in names
-        }
-
-
-def open_onnx_graph(model: Path, target: Target, *, profile: Path | None = None) -> OnnxGraph:
+def open_onnx_graph(
+    model: Path, target: Target, *, profile: Path | None = None, changed: bytes | None = None
+) -> OnnxGraph:
     kind = CudaGraph if target.provider == CUDA_PROVIDER else OnnxGraph
-    return kind(model, target, profile=profile)
+    return kind(model, target, profile=profile, changed=changed)

@@ -9,7 +9,8 @@ from typing import Any
 
 from publisher.errors import PublisherError, require_extra
 from publisher.networks.graph_module import ATTENTION_BIAS
-from publisher.runtime.graphs import Graph, OnnxGraph, OpenVinoGraph, import_openvino, openvino_core
+from publisher.runtime.graphs import Graph, OnnxGraph
+from publisher.runtime.openvino_graphs import OpenVinoGraph, import_openvino, read_ir
 from publisher.targets.providers import TARGETS
 
 _NO_ATTENTION = "This text encoder's attention cannot take a mask. Give compel DownweightMode.REMOVE."
@@ -42,7 +43,7 @@ def masked_onnx_graph(path: Path) -> Graph:
 def masked_openvino_graph(path: Path) -> Graph:
     openvino = import_openvino()
     operators: Any = openvino.opset13
-    model = openvino_core().read_model(path)
+    model = read_ir(path)
     bias = operators.parameter([1, -1], openvino.Type.f32, name=ATTENTION_BIAS)
     bias.output(0).set_names({ATTENTION_BIAS})
     for node in [node for node in model.get_ops() if node.get_type_name() == "Softmax"]:
@@ -52,4 +53,4 @@ def masked_openvino_graph(path: Path) -> Graph:
     if not bias.output(0).get_target_inputs():
         raise PublisherError(_NO_ATTENTION)
     model.add_parameters([bias])
-    return OpenVinoGraph(path, device="CPU", changed=model)
+    return OpenVinoGraph(path, changed=model)

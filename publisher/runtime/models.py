@@ -7,10 +7,20 @@ from pathlib import Path
 
 from publisher import events
 from publisher.artifact.manifest import Manifest, Port
+from publisher.cache import key_of
 from publisher.families.components import STEP_ROLES, role_of
+from publisher.runtime.engines import CompiledGraph, Shapes, free_sizes
 from publisher.runtime.graph_runner import GraphRunner
-from publisher.runtime.graphs import Graph, OpenVinoGraph, open_onnx_graph, openvino_core
-from publisher.runtime.sessions import obstacle
+from publisher.runtime.graphs import Graph, OnnxGraph, open_onnx_graph
+from publisher.runtime.openvino_graphs import OpenVinoGraph, import_openvino, openvino_core, usual_device
+from publisher.runtime.sessions import (
+    DEVICE_OPTION,
+    import_onnxruntime,
+    obstacle,
+    openvino_provider_devices,
+    plugin_version,
+)
+from publisher.runtime.timesteps import ir_with_fractions, is_whole_timestep, onnx_with_fractions
 from publisher.targets.providers import TARGETS
 
 
@@ -18,8 +28,8 @@ from publisher.targets.providers import TARGETS
 class Model:
     """`held` are the components in the folder. `reference` is pinned by digest.
 
-    `device` is a target whose provider runs the graphs in place of the variant's own, or for OpenVINO IR
-    one of OpenVINO's devices.
+    `device` is a target whose provider runs the graphs in place of the variant's own, or for an `openvino`
+    variant one of OpenVINO's devices.
     """
 
     folder: Path
@@ -33,20 +43,45 @@ class Model:
         return self.manifest.variant.format == "openvino"
 
     @property
+    def _names_openvino_device(self) -> bool:
+        """For ONNX, `cpu` is the target and `CPU` is OpenVINO's device."""
+        is_openvino = self.manifest.variant.target == "openvino"
+        return bool(self.device) and (self.is_ir or (is_openvino and self.device not in TARGETS))
+
+    @property
     def _target(self) -> str:
-        return (self.device or self.manifest.variant.target).lower()
+        own = self.manifest.variant.target
+        return self.device.lower() if self.device and not self._names_openvino_device else own
+
+    def _openvino_devices(self) -> list[str]:
+        return (
+            openvino_core().available_devices
+            if self.is_ir
+            else openvino_provider_devices(TARGETS["openvino"])
+        )
+
+    @property
+    def _openvino_device(self) -> str | None:
+        """None on any other runtime. `GPU` stands for `GPU.0`, where there are several."""
+        if self._target != "openvino":
+            return None
+        if not self._names_openvino_device:
+            return usual_device(self._openvino_devices())
+        asked = str(self.device).upper()
+        return next((name for name in self._openvino_devices() if name.startswith(asked)), asked)
 
     def device_obstacle(self) -> str | None:
         """Why `device` cannot be used, or None."""
-        if self.is_ir:
-            devices = openvino_core().available_devices
-            known = any(name.startswith(self._target.upper()) for name in (*devices, "AUTO"))
-            return (
-                None if known else f"OpenVINO has no device {self.device}. Choose from: {', '.join(devices)}."
-            )
         if self._target not in TARGETS:
             return f"There is no target {self.device}. Choose from: {', '.join(TARGETS)}."
-        return obstacle(TARGETS[self._target])
+        if not self.is_ir and (why := obstacle(TARGETS[self._target])):
+            return why
+        if not self._names_openvino_device:
+            return None
+        devices = self._openvino_devices()
+        if self._openvino_device in (*devices, *["AUTO"] * self.is_ir):
+            return None
+        return f"OpenVINO has no device {self.device}. Choose from: {', '.join(devices)}."
 
     def components(
         self,
@@ -76,19 +111,58 @@ class Model:
         }
         return components
 
+    def adds_fractions(self, name: str) -> bool:
+        """Whether the graph takes whole timesteps, and is changed in memory to take any."""
+        return not self.manifest.repacked and any(
+            map(is_whole_timestep, self.manifest.components[name].inputs)
+        )
+
     def inputs_of(self, name: str) -> Sequence[Port]:
-        return self.manifest.components[name].inputs
+        """Of the graph that `open_graph` gives."""
+        changed = self.adds_fractions(name)
+        return [
+            port.model_copy(update={"dtype": "float32"}) if changed and is_whole_timestep(port) else port
+            for port in self.manifest.components[name].inputs
+        ]
 
     def graph_file(self, name: str) -> Path:
         return self.folder / name / self.manifest.variant.graph_file
 
     def open_graph(self, name: str, traces: Path | None) -> Graph:
-        if self.is_ir:
-            return OpenVinoGraph(
-                self.graph_file(name), device=self.device and self.device.upper(), profile=bool(traces)
-            )
-        profile = traces / name if traces else None
-        return open_onnx_graph(self.graph_file(name), TARGETS[self._target], profile=profile)
+        device, target = self._openvino_device, TARGETS[self._target]
+        open_for = functools.partial(self._open_ir if self.is_ir else self._open_onnx, name, traces)
+        if device == "CPU" or not target.engine_options:
+            return open_for({}, None)
+        files = [each.sha256 for path, each in self.manifest.files.items() if path.startswith(f"{name}/")]
+        runtime = import_openvino() if self.is_ir else import_onnxruntime()
+        plugin = target.is_plugin and not self.is_ir and plugin_version(target)
+        return CompiledGraph(name, key_of(files, target.name, device, runtime.__version__, plugin), open_for)
+
+    def _open_ir(self, name: str, traces: Path | None, shapes: Shapes, engines: Path | None) -> Graph:
+        path = self.graph_file(name)
+        return OpenVinoGraph(
+            path,
+            device=str(self._openvino_device),
+            profile=bool(traces),
+            changed=ir_with_fractions(path) if self.adds_fractions(name) else None,
+            in_fp32=self.manifest.components[name].precision == "fp32",
+            shapes=shapes,
+            engines=engines,
+        )
+
+    def _open_onnx(self, name: str, traces: Path | None, shapes: Shapes, engines: Path | None) -> Graph:
+        path, target, profile = self.graph_file(name), TARGETS[self._target], traces and traces / name
+        changed = onnx_with_fractions(path).SerializeToString() if self.adds_fractions(name) else None
+        if not target.engine_options:
+            return open_onnx_graph(path, target, profile=profile, changed=changed)
+        options = import_onnxruntime().SessionOptions()
+        for size in free_sizes(self.inputs_of(name), shapes).items() if shapes else ():
+            options.add_free_dimension_override_by_name(*size)
+        settings = target.options_for_engines(engines) if engines else {}
+        settings |= {DEVICE_OPTION: device} if (device := self._openvino_device) else {}
+        return OnnxGraph(
+            path, target, profile=profile, provider_options=settings, options=options, changed=changed
+        )
 
     def with_attention_mask(self, name: str) -> GraphRunner:
         """A text encoder that also takes a row to add to its attention's scores."""

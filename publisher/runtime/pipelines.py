@@ -32,10 +32,9 @@ from publisher.runtime.picture_sizes import require_drawable
 from publisher.runtime.pipeline_parts import denoiser_of, matches_flow
 from publisher.runtime.prompts import embed_prompts, with_further_vectors
 from publisher.runtime.scheduling import make_scheduler, start_at_first_step
+from publisher.runtime.tokenizers import load_tokenizer
 
 _INDEX_FLAGS = ("force_zeros_for_empty_prompt", "requires_aesthetics_score", "is_distilled")
-# The first stands in where a config names none of them.
-_TOKENIZERS = ("CLIPTokenizer", "T5Tokenizer", "Qwen2Tokenizer")
 
 
 @dataclass(frozen=True)
@@ -237,15 +236,3 @@ def assemble(
     pipeline.sampling, pipeline.weighted = _own_sampling(model, pipeline), choices.weighted
     pipeline.prompt_length = long_prompt_length(model.manifest)
     return pipeline
-
-
-def load_tokenizer(folder: Path, positions: int) -> Any:
-    """The tokenizer, which pads to no more than its text encoder's `positions`."""
-    try:
-        named = str(_read_json(folder / "tokenizer_config.json").get("tokenizer_class")).removesuffix("Fast")
-        kind = getattr(transformers, named if named in _TOKENIZERS else _TOKENIZERS[0])
-        tokenizer = kind.from_pretrained(folder)
-    except Exception as error:  # The tokenizers library raises plain Exceptions.
-        raise PublisherError(f"The model's {folder.name} cannot be loaded: {error}") from error
-    tokenizer.model_max_length = int(min(tokenizer.model_max_length, positions))
-    return tokenizer

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from publisher.runtime.engines import CompiledGraph
 from publisher.runtime.graph_runner import GraphRunner
-from publisher.runtime.graphs import OnnxGraph, OpenVinoGraph
+from publisher.runtime.graphs import OnnxGraph
+from publisher.runtime.openvino_graphs import OpenVinoGraph
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Profile:
 
 
 def _kernels(component: GraphRunner) -> Iterator[tuple[str, str, float]]:
-    graph = component.graph
+    graph = component.graph.opened if isinstance(component.graph, CompiledGraph) else component.graph
     if isinstance(graph, OnnxGraph):
         for event in json.loads(Path(graph.session.end_profiling()).read_bytes()):
             if event.get("cat") == "Node" and event["name"].endswith("_kernel_time"):

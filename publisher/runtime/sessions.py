@@ -5,7 +5,7 @@ import signal
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from importlib import import_module
+from importlib import import_module, metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,8 @@ CPU_PROVIDER = "CPUExecutionProvider"
 CUDA_PROVIDER = "CUDAExecutionProvider"
 # Where the nodes that a provider turns down should go before the CPU.
 _SECOND_CHOICES = {"TensorrtExecutionProvider": [CUDA_PROVIDER]}
-_PLUGIN_PREFIX = "onnxruntime-ep-"
+# OpenVINO's provider option that names its device, such as GPU.
+DEVICE_OPTION = "device_type"
 _ERRORS_ONLY, _FATAL_ONLY = 3, 4
 # y = Relu(x), serialized: the least that shows whether a provider finds its libraries and a device.
 _PROBE = bytes.fromhex(
@@ -54,18 +55,43 @@ def import_onnxruntime(package: str = "onnxruntime") -> Any:
         return import_module("onnxruntime")
 
 
+def _has_plugin(target: Target) -> bool:
+    return target.is_plugin and find_spec(target.package.replace("-", "_")) is not None
+
+
+def plugin_version(target: Target) -> str | None:
+    return next((each.version for each in metadata.distributions(name=target.package)), None)
+
+
 @functools.cache
-def _plugin_devices(provider: str, package: str) -> list[Any]:
-    module = package.replace("-", "_")
-    if not package.startswith(_PLUGIN_PREFIX) or find_spec(module) is None:
-        return []
-    onnxruntime = import_onnxruntime()
+def _register_plugin(provider: str, package: str) -> None:
+    onnxruntime, library = import_onnxruntime(), import_module(package.replace("-", "_")).get_library_path()
     if not any(device.ep_name == provider for device in onnxruntime.get_ep_devices()):
-        onnxruntime.register_execution_provider_library(module, import_module(module).get_library_path())
-    devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == provider]
+        # Some plugins name their provider as they are registered.
+        onnxruntime.register_execution_provider_library(provider, library)
+
+
+def _plugin_devices(target: Target) -> dict[str, Any]:
+    """By OpenVINO's name for each, or else by its number. Empty if the provider is no plugin here."""
+    if not _has_plugin(target):
+        return {}
+    onnxruntime = import_onnxruntime()
+    if target.older_package and target.provider in onnxruntime.get_available_providers():
+        return {}
+    _register_plugin(target.provider, target.package)
+    devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == target.provider]
     if not devices:
-        raise ProviderError(f"{package} is installed, but it finds no device. Check the GPU's driver.")
-    return devices[:1]
+        advice = f" On other makers' hardware, use {target.older_package}." if target.older_package else ""
+        raise ProviderError(
+            f"{target.package} is installed, but it finds no device. Check the driver.{advice}"
+        )
+    return {device.ep_metadata.get("ov_device", str(at)): device for at, device in enumerate(devices)}
+
+
+def openvino_provider_devices(target: Target) -> list[str]:
+    """The devices that OpenVINO's provider sees. It must be installed."""
+    built_in = import_onnxruntime().capi._pybind_state
+    return list(_plugin_devices(target)) or list(built_in.get_available_openvino_device_ids())
 
 
 @functools.cache
@@ -81,17 +107,17 @@ def _start(model: Path | bytes, target: Target, options: Any, provider_options: 
         setattr(options, name, value)
     settings = {**target.provider_options, **provider_options}
     providers: list[Any] | None = None
-    if devices := _plugin_devices(target.provider, target.package):
-        options.add_provider_for_devices(devices, settings)
+    if devices := _plugin_devices(target):
+        usual = devices.get("CPU") or next(iter(devices.values()))
+        options.add_provider_for_devices([devices.get(settings.pop(DEVICE_OPTION, ""), usual)], settings)
     elif target.provider in onnxruntime.get_available_providers():
         providers = [(target.provider, settings), *_SECOND_CHOICES.get(target.provider, [])]
         if CUDA_PROVIDER in (target.provider, *providers[1:]):
             _preload_cuda_libraries()
     else:
-        alone = target.package.startswith(_PLUGIN_PREFIX)
         raise ProviderError(
             f"This onnxruntime has no {target.provider}, which the {target.name} target needs: "
-            f"{'' if alone else 'uninstall it, then '}pip install {target.package}"
+            f"{'' if target.is_plugin else 'uninstall it, then '}pip install {target.package}"
         )
     session = onnxruntime.InferenceSession(model, options, providers=providers, enable_fallback=False)
     session.disable_fallback()
@@ -137,18 +163,18 @@ _obstacles: dict[str, str | None] = {}
 
 def obstacle(target: Target) -> str | None:
     """Why no session can start on this target here, with what to install; None if one can."""
-    if target.provider not in _obstacles:
+    if target.name not in _obstacles:
         try:
             options = import_onnxruntime(target.package).SessionOptions()
             options.log_severity_level = _FATAL_ONLY
             with _deferring_interrupts():
                 _start(_PROBE, target, options, {})
-            _obstacles[target.provider] = None
+            _obstacles[target.name] = None
         except ProviderError as error:
-            _obstacles[target.provider] = str(error)
+            _obstacles[target.name] = str(error)
         except Exception as error:
-            _obstacles[target.provider] = f"{target.provider} is installed but does not start: {error}"
-    return _obstacles[target.provider]
+            _obstacles[target.name] = f"{target.provider} is installed but does not start: {error}"
+    return _obstacles[target.name]
 
 
 def is_available(target: Target) -> bool:

@@ -29,12 +29,15 @@ class BlockForm:
         return next((size for size in self.sizes if row_length % size == 0), self.sizes[-1])
 
 
+_TENSORRT = BlockForm("DequantizeLinear", {4: "1.20"}, sizes=(64,), first_opset=21, positive_scales=True)
+
 BLOCK_FORMS = {
     # Its integer kernel is half as fast again with blocks of 128 as with 32. ARM has 8 bits from 1.23.
     "cpu": BlockForm(bits={4: "1.17", 8: "1.23"}, sizes=(128, 64, 32), can_round_activations=True),
     "cuda": BlockForm(precisions=("fp32", "fp16", "bf16")),
     "directml": BlockForm(bits={4: "1.18", 8: "1.22"}),
-    "tensorrt": BlockForm("DequantizeLinear", {4: "1.20"}, sizes=(64,), first_opset=21, positive_scales=True),
+    "tensorrt": _TENSORRT,
+    "tensorrt-rtx": _TENSORRT,
     "migraphx": BlockForm(bits={4: "1.23"}),
     "openvino": BlockForm(sizes=(128, 64, 32), can_round_activations=True, always_rounds_activations=True),
     "webgpu": BlockForm(),

@@ -3,9 +3,11 @@
 Operators and limits are those of onnxruntime 1.24's kernel registrations and provider pages.
 """
 
+import json
+from dataclasses import replace
 from typing import TypeVar
 
-from publisher.targets.target import Target
+from publisher.targets.target import ENGINE_FOLDER, Target
 
 _First = TypeVar("_First")
 
@@ -29,6 +31,7 @@ _CPU = Target(
     "CPUExecutionProvider",
     "onnxruntime",
     precisions=("fp32", "fp16", "int8"),
+    javascript=("onnxruntime-node", "cpu"),
     fused={
         **_since("1.14", "DynamicQuantizeMatMul FastGelu SimplifiedLayerNormalization"),
         **_since("1.17", "RotaryEmbedding"),
@@ -68,6 +71,7 @@ _CUDA = Target(
     faulty_heads={*range(136, 161, 8), *range(200, 225, 8)},
     merges_projections=True,
     fp32_inside_norms=True,
+    squares_in_fp16=True,
     other_fused=_names(f"{_COMMON_FUSED} {_QUANTIZED} FusedConv GroupQueryAttention"),
     missing_operators={
         **_since(1, f"{_NOT_ON_GPUS} Acos Asin Atan Bernoulli Cosh Multinomial Sinh Tan LpNormalization"),
@@ -107,6 +111,17 @@ _DIRECTML = Target(
     prefers_fixed_shapes=True,
 )
 
+# Its package has DirectML built in. The vendors' providers that it fetches take no fused operators.
+_WINDOWS_ML = replace(
+    _DIRECTML,
+    name="windowsml",
+    summary="any GPU through Windows ML",
+    package="onnxruntime-windowsml",
+    first_onnxruntime="1.23",
+    fused={},
+    other_fused={*_DIRECTML.fused, *(_DIRECTML.other_fused or ())},
+)
+
 _TENSORRT = Target(
     "tensorrt",
     "NVIDIA GPUs through TensorRT",
@@ -115,9 +130,20 @@ _TENSORRT = Target(
     precisions=("fp32", "fp16", "bf16"),
     # From this one on, TensorRT keeps to the graph's own types, and so to what the graph keeps in fp32.
     first_onnxruntime="1.18",
+    engine_options={"trt_engine_cache_enable": "True", "trt_engine_cache_path": ENGINE_FOLDER},
     missing_types=("float64",),
     newest_opset=24,
     prefers_fixed_shapes=True,
+)
+
+_TENSORRT_RTX = replace(
+    _TENSORRT,
+    name="tensorrt-rtx",
+    summary="NVIDIA RTX GPUs through TensorRT-RTX",
+    provider="NvTensorRTRTXExecutionProvider",
+    package="onnxruntime-ep-nv-tensorrt-rtx",
+    first_onnxruntime="1.24",
+    engine_options={"nv_runtime_cache_path": ENGINE_FOLDER},
 )
 
 _MIGRAPHX = Target(
@@ -126,20 +152,32 @@ _MIGRAPHX = Target(
     "MIGraphXExecutionProvider",
     "onnxruntime-migraphx",
     first_onnxruntime="1.23",
+    engine_options={"migraphx_model_cache_dir": ENGINE_FOLDER},
     # No fused operators. Its parser spells them out in ways that overflow in fp16: GroupNorm squares its
     # input, and MultiHeadAttention scales after the product.
     other_fused=None,
     prefers_fixed_shapes=True,
 )
 
+
+def _openvino_config(**for_devices: str) -> str:
+    """Left alone, OpenVINO ignores the graph's types: recent CPUs compute in bf16, and GPUs in fp16."""
+    config = {
+        "CPU": {"INFERENCE_PRECISION_HINT": "f32"},
+        "GPU": {"EXECUTION_MODE_HINT": "ACCURACY"} | for_devices,
+    }
+    return json.dumps(config | ({"NPU": for_devices} if for_devices else {}))
+
+
 _OPENVINO = Target(
     "openvino",
     "Intel CPUs, GPUs and NPUs",
     "OpenVINOExecutionProvider",
-    "onnxruntime-openvino",
+    "onnxruntime-ep-openvino",
+    older_package="onnxruntime-openvino",
     first_onnxruntime="1.23",
-    # Left alone, OpenVINO computes in bf16 on the CPUs that have it, whatever the graph says.
-    provider_options={"load_config": '{"CPU": {"INFERENCE_PRECISION_HINT": "f32"}}'},
+    provider_options={"load_config": _openvino_config()},
+    engine_options={"load_config": _openvino_config(CACHE_DIR=ENGINE_FOLDER)},
     other_fused=_names(f"{_COMMON_FUSED} FusedConv FusedGemm Gelu QuickGelu SkipLayerNormalization"),
     missing_types=("float64",),
 )
@@ -152,7 +190,8 @@ _COREML = Target(
     # Before this, nodes with external weights fall to the CPU, or the graph fails to load.
     first_onnxruntime="1.28",
     provider_options={"ModelFormat": "MLProgram"},
-    missing_operators=_since(1, f"{_RANDOM} Expand Greater ReduceL2"),
+    engine_options={"ModelCacheDirectory": ENGINE_FOLDER},
+    missing_operators=_since(1, f"{_RANDOM} Expand GatherND Greater ReduceL2"),
     missing_types=("float64",),
     newest_opset=25,
     max_rank=5,
@@ -165,6 +204,11 @@ _WEBGPU = Target(
     "WebGpuExecutionProvider",
     "onnxruntime-ep-webgpu",
     first_onnxruntime="1.24",
+    # Chromium holds no more than 2,145,386,496 bytes in an array.
+    largest_file=2 * 10**9,
+    # The largest buffer that every adapter must have.
+    largest_scores=2**28,
+    javascript=("onnxruntime-web", "webgpu"),
     # Not MultiHeadAttention: on the one adapter tried, Mesa's lavapipe, its flash kernel is off by 6%.
     # Not BiasSplitGelu, which fails there in fp16.
     fused=_since(
@@ -186,10 +230,23 @@ _GENERIC = Target(
     "any ONNX runtime (standard operators only)",
     "CPUExecutionProvider",
     "onnxruntime",
+    javascript=("onnxruntime-node", "cpu"),
     falls_back=False,
 )
 
 TARGETS = {
     target.name: target
-    for target in (_CPU, _CUDA, _DIRECTML, _TENSORRT, _MIGRAPHX, _OPENVINO, _COREML, _WEBGPU, _GENERIC)
+    for target in (
+        _CPU,
+        _CUDA,
+        _DIRECTML,
+        _WINDOWS_ML,
+        _TENSORRT,
+        _TENSORRT_RTX,
+        _MIGRAPHX,
+        _OPENVINO,
+        _COREML,
+        _WEBGPU,
+        _GENERIC,
+    )
 }

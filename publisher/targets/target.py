@@ -1,9 +1,15 @@
 """What describes an execution provider."""
 
+import json
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 OPSETS = range(14, 22)
+# In a target's `engine_options`, this stands for the folder.
+ENGINE_FOLDER = "FOLDER"
+# Under a target's `largest_scores`, a variant with no fixed size is made for one picture of up to this side.
+LARGEST_FREE_SIDE = 1024
 # The first onnxruntime to load an opset, where that is later than the oldest one that we support.
 _FIRST_WITH_OPSET = {19: "1.15", 20: "1.17", 21: "1.18"}
 
@@ -28,6 +34,15 @@ class Target:
     # Provider options under which fp32 is computed in full, for checking an fp32 graph.
     exact_options: Mapping[str, str] = field(default_factory=dict)
     session_options: Mapping[str, object] = field(default_factory=dict)
+    # A whole onnxruntime that has the provider built in, where `package` is now a plugin.
+    older_package: str | None = None
+    # For a provider that compiles a graph: the options that keep the result, in ENGINE_FOLDER.
+    engine_options: Mapping[str, str] = field(default_factory=dict)
+    # In bytes, where the runtime has a limit: of a file of weights, and of the scores of one attention.
+    largest_file: int | None = None
+    largest_scores: int | None = None
+    # The npm package that runs it, with its name for the provider.
+    javascript: tuple[str, str] | None = None
 
     # The com.microsoft operators that our graphs use here, each with the first onnxruntime that has it.
     # PackedAttention, CausalAttention, AttentionBias and BiasForAllHeads are forms of MultiHeadAttention.
@@ -45,6 +60,8 @@ class Target:
     declares_image_shapes: bool = True
     # Whether the fp16 kernels of norms are known to compute in fp32.
     fp32_inside_norms: bool = False
+    # Whether its SkipLayerNormalization is an exception, and takes the mean of squares in fp16.
+    squares_in_fp16: bool = False
 
     # For other people's graphs: further com.microsoft operators that it has; None where nobody lists them.
     other_fused: Collection[str] | None = ()
@@ -56,6 +73,23 @@ class Target:
     prefers_fixed_shapes: bool = False
     # False where the target is no onnxruntime provider in particular, so no CPU provider takes what it lacks.
     falls_back: bool = True
+
+    @property
+    def is_plugin(self) -> bool:
+        """Whether `package` is installed beside onnxruntime, and not in place of it."""
+        return self.package.startswith("onnxruntime-ep-")
+
+    @property
+    def is_for_browsers(self) -> bool:
+        return self.javascript is not None and self.javascript[0] == "onnxruntime-web"
+
+    def options_for_engines(self, folder: Path) -> dict[str, str]:
+        """`engine_options`, with the folder as an option's whole value or as a string in its JSON."""
+        quoted, path = json.dumps(ENGINE_FOLDER), str(folder)
+        return {
+            name: path if value == ENGINE_FOLDER else value.replace(quoted, json.dumps(path))
+            for name, value in self.engine_options.items()
+        }
 
     def fused_at(self, opset: int) -> Collection[str]:
         return self.fused if opset >= self.first_fused_opset else ()

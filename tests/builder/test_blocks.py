@@ -11,7 +11,7 @@ from publisher.checks import gate, lockstep, slices, stored_blocks
 from publisher.errors import BuildError, CheckError, Fault
 from publisher.precisions import WEIGHT_FORMATS
 from publisher.quantization import block_choice
-from publisher.runtime.graphs import openvino_core
+from publisher.runtime.openvino_graphs import openvino_core
 from publisher.weights import evaluation, writer
 from tests import models
 from tests.building import build, changed_copy, graph_of, manifest_of

@@ -57,6 +57,10 @@ def fitted_variant(export: OnnxCheckpoint, variant: Variant, check: CheckLevel) 
         raise BuildError(
             f"A repacked graph keeps its weights in floats, so `weights` does not apply. {export.advice}"
         )
+    if variant.int64_inputs:
+        raise BuildError(
+            f"A repacked graph keeps its timestep's type, so `int64_inputs` does not apply. {export.advice}"
+        )
     target, precisions, size, opsets = TARGETS[variant.target], dict(variant.precisions), None, set()
     for component, graph in export.graphs.items():
         model = read_outline(graph.model)

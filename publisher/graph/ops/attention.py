@@ -54,6 +54,10 @@ def attention(
         raise UnsupportedError("attention with a scale of 0")
     if scale is not None and not math.isclose(scale, head**-0.5):
         attributes["scale"] = float(scale)
+    if limit := tracer.target.largest_scores:
+        row = tracer.sizes.planned(batch * heads * key.shape[2]) * int(dtype.itemsize)
+        # Only the operator's definition has this attribute, so the target must not have its kernel.
+        attributes["runs"] = math.ceil(tracer.sizes.planned(length) / max(limit // row, 1))
     longest = tracer.sizes.largest(length)
     if is_causal and longest and longest <= _LONGEST_STORED_MASK and "CausalAttention" not in tracer.fused:
         attn_mask = _causal_mask(tracer, length, longest, dtype)

@@ -173,6 +173,17 @@ def _counts_up_to(numbers: Operand, size: Extent) -> bool:
     return isinstance(numbers.source, np.ndarray) and np.array_equal(numbers.source, np.arange(size))
 
 
+def _position_of_each_row(tracer: Tracer, x: Operand, positions: Operand) -> ir.Value:
+    rows, length, *rest = x.shape
+    if "GatherND" in tracer.target.missing_operators and isinstance(rows, int) and isinstance(length, int):
+        places = tracer.op(
+            "Add", tracer.value(positions, INT64), tracer.ints(*range(0, rows * length, length))
+        )
+        return tracer.op("Gather", tracer.value(reshape(tracer, x, (rows * length, *rest))), places)
+    column = tracer.value(unsqueeze(tracer, positions, 1), INT64)
+    return tracer.op("GatherND", tracer.value(x), column, batch_dims=1)
+
+
 def index(tracer: Tracer, x: Operand, indices: Sequence[Operand | None]) -> Operand:
     """Takes rows, as in `x[rows]`, or one position of each row, as in `x[arange(len(x)), positions]`."""
     match [each if each is not None and each.dtype != BOOL else None for each in indices]:
@@ -181,9 +192,7 @@ def index(tracer: Tracer, x: Operand, indices: Sequence[Operand | None]) -> Oper
         case [Operand() as rows, Operand() as positions] if (
             _counts_up_to(rows, x.shape[0]) and positions.shape == rows.shape
         ):
-            column = tracer.value(unsqueeze(tracer, positions, 1), INT64)
-            picked = tracer.op("GatherND", tracer.value(x), column, batch_dims=1)
-            return tracer.result(picked, (x.shape[0], *x.shape[2:]))
+            return tracer.result(_position_of_each_row(tracer, x, positions), (x.shape[0], *x.shape[2:]))
     raise UnsupportedError("this kind of indexing by tensors")
 
 

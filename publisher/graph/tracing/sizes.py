@@ -61,10 +61,16 @@ class RunTimeSizes(ShapeEnv):
         self.quotients: dict[Extent, tuple[Extent, int]] = {}
         self._symbols: dict[str, torch.SymInt] = {}
         self._names: dict[Extent, str] = {}
+        self._planned: dict[Extent, Extent] = {}
         self._as_torch: dict[Extent, torch.SymInt] = {}
 
-    def named(self, name: str, least: int = 1, most: int | None = None, multiple_of: int = 1) -> torch.SymInt:
-        """The size with this name, which the graph's inputs show."""
+    def named(
+        self, name: str, least: int = 1, most: int | None = None, multiple_of: int = 1, *, planned: int = 1
+    ) -> torch.SymInt:
+        """The size with this name, which the graph's inputs show.
+
+        `planned` is what it comes to in the largest run that must fit a runtime's limits.
+        """
         if name not in self._symbols:
             count = self.create_unbacked_symint()
             constrain_range(count, min=math.ceil(least / multiple_of), max=most and most // multiple_of)
@@ -74,6 +80,7 @@ class RunTimeSizes(ShapeEnv):
                 self.quotients[count.node.expr] = (size.node.expr, multiple_of)
             self._names[size.node.expr] = name
             self.given.add(size.node.expr)
+            self._planned[count.node.expr] = sympy.Integer(math.ceil(planned / multiple_of))
         return self._symbols[name]
 
     def evaluate_sym_node(self, sym_node: Any, *arguments: Any, **named: Any) -> Any:
@@ -99,6 +106,10 @@ class RunTimeSizes(ShapeEnv):
         """None if the size has no limit."""
         upper = sympy.Integer(size) if isinstance(size, int) else self.bound_sympy(size).upper
         return int(upper) if isinstance(upper, sympy.Integer) else None
+
+    def planned(self, size: Extent) -> int:
+        """What the size comes to when each named one is as planned."""
+        return size if isinstance(size, int) else int(size.xreplace(self._planned))
 
     def name_of(self, size: Extent) -> str:
         """Such as `latent_height * 8`. optimum splits such a name at its spaces, and evaluates it."""

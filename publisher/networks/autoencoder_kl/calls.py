@@ -31,6 +31,11 @@ def _encode(module: Any, sample: torch.Tensor) -> dict[str, torch.Tensor]:
     return {"latent_sample": distribution.mean, "latent_parameters": distribution.parameters}
 
 
+def is_encoder_output(spec: GraphSpec, name: str) -> bool:
+    """OpenVINO GenAI takes an encoder with one output only."""
+    return not (spec.for_ir and name == "latent_sample")
+
+
 def decode(module: Any, latent_sample: torch.Tensor) -> dict[str, torch.Tensor]:
     return {"sample": module.decode(latent_sample).sample}
 
@@ -50,7 +55,7 @@ def _prepare_decoder(tracer: Tracer, module: Any) -> None:
 
 NETWORK = TorchNetwork(
     calls={
-        "encoder": Call(_encode, encoder_inputs, _prepare_encoder),
+        "encoder": Call(_encode, encoder_inputs, _prepare_encoder, is_encoder_output),
         "decoder": Call(decode, decoder_inputs, _prepare_decoder),
     },
     magnifies_rounding={"encoder": "encoder.mid_block"},

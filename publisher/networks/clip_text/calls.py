@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import transformers
 
-from publisher.graph.emitter import INT32
+from publisher.graph.emitter import INT32, INT64
 from publisher.graph.tracing.sizes import RunTimeSizes
 from publisher.graph.tracing.trace import Call, Input
 from publisher.networks.input_sizes import batch_size, prompt_length
@@ -21,7 +21,8 @@ def _construct(class_name: str, config: Config) -> Any:
 
 def _inputs(spec: GraphSpec, sizes: RunTimeSizes) -> list[Input]:
     positions = settings_of(spec.class_name, spec.config).prompt_length
-    return [Input("input_ids", (batch_size(spec, sizes), prompt_length(spec, sizes, positions)), INT32)]
+    shape = (batch_size(spec, sizes), prompt_length(spec, sizes, positions))
+    return [Input("input_ids", shape, INT64 if spec.int64_inputs else INT32)]
 
 
 def named_outputs(result: Any) -> dict[str, torch.Tensor]:

@@ -11,16 +11,16 @@ from publisher.graph.tracing.tracer import Tracer
 from publisher.networks import dividing
 from publisher.networks.flux_transformer.fields import FluxFields, PackedTransformerFields
 from publisher.networks.fused_layers import use_fused_layers
-from publisher.networks.input_sizes import batch_size, latent_sides, long_prompt_length
+from publisher.networks.input_sizes import batch_size, free_tokens, latent_sides, long_prompt_length
 from publisher.networks.rotary_positions import rotary_tables, rotated, with_globals
 from publisher.networks.skeleton import TorchNetwork
 from publisher.template import GraphSpec
 
 
 def picture_tokens(spec: GraphSpec, sizes: RunTimeSizes) -> Any:
-    if not spec.size:
-        return sizes.named("packed_height_width")
     side = PackedTransformerFields.latents_per_token
+    if not spec.size:
+        return free_tokens(spec, sizes, "packed_height_width", side)
     height, width = latent_sides(spec, sizes, multiple_of=side)
     return height * width // side**2
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from publisher.graph.emitter import FP32
+from publisher.graph.emitter import FP32, INT64
 from publisher.graph.tracing.sizes import RunTimeSizes
 from publisher.graph.tracing.trace import Call, Input
 from publisher.graph.tracing.tracer import Tracer
@@ -26,7 +26,7 @@ def step_inputs(spec: GraphSpec, config: DownPathFields, sizes: RunTimeSizes) ->
     inputs = [
         Input("sample", (batch, config.in_channels, *latent_sides(spec, sizes))),
         # Near 1000, fp16 has a step of a half, which is half a radian at the embedding's top frequency.
-        Input("timestep", (1 if spec.batch else sizes.named("steps"),), FP32),
+        Input("timestep", (1 if spec.batch else sizes.named("steps"),), INT64 if spec.int64_inputs else FP32),
         Input("encoder_hidden_states", (batch, prompt_length(spec, sizes), config.context_width)),
     ]
     if config.addition_embed_type:
@@ -43,7 +43,9 @@ def step_arguments(inputs: dict[str, Any]) -> dict[str, Any]:
     """A step's inputs as diffusers takes them."""
     added = {name: tensor for name, tensor in inputs.items() if name in ADDED_CONDITIONS}
     return {name: tensor for name, tensor in inputs.items() if name not in added} | {
-        "added_cond_kwargs": added
+        "added_cond_kwargs": added,
+        # Before all else, so that the graph can be given fractions by a change of its input's type alone.
+        "timestep": inputs["timestep"].float(),
     }
 
 

@@ -27,6 +27,7 @@ _TIME_IDS = {6: (1024, 1024, 0, 0, 1024, 1024), 5: (1024, 1024, 0, 0, 6)}
 def step_probes(spec: GraphSpec, fixed_batch: int | None, native_side: int | None) -> list[Probe]:
     """The second has one timestep for the whole batch, and two prompts' worth of tokens."""
     tokens, probes = spec.geometry.prompt_length, picture_probes(spec, fixed_batch, native_side)
+    probes = [replace(probe, whole_timestep=spec.int64_inputs) for probe in probes]
     if fixed_batch:
         return [replace(probe, tokens=tokens, shared_timestep=True) for probe in probes]
     return [
@@ -73,6 +74,7 @@ def _scaled_latents(source: Feeder, encoder: str, probe: Probe) -> Array:
 def denoising_step(source: Feeder, component: str, probe: Probe) -> Arrays:
     chosen, count = (slice(1, 2), 1) if probe.shared_timestep else (slice(None), probe.batch)
     timestep = cycled((EDM_TIMESTEPS if source.is_edm else TIMESTEPS)[chosen], count)
+    timestep = np.floor(timestep) if probe.whole_timestep else timestep
     sample = noise(probe.batch, source.settings(component).in_channels, probe.height, probe.width)
     for encoder in source.components("encoder"):
         clean = cycled(_scaled_latents(source, encoder, probe), sample.shape[1], axis=1)

@@ -16,7 +16,7 @@ from publisher.networks.dividing import (
     expect_divided_inputs,
 )
 from publisher.networks.fused_layers import use_fused_layers
-from publisher.networks.input_sizes import batch_size, latent_sides, long_prompt_length
+from publisher.networks.input_sizes import batch_size, free_tokens, latent_sides, long_prompt_length
 from publisher.networks.skeleton import TorchNetwork
 from publisher.networks.z_image_transformer.batched_forward import RotatingProcessor, denoise
 from publisher.networks.z_image_transformer.fields import ZImageFields
@@ -36,7 +36,7 @@ def _inputs(spec: GraphSpec, sizes: RunTimeSizes) -> list[Input]:
     tokens = (
         rounded_up(height * width // config.latents_per_token**2)
         if spec.size
-        else sizes.named("picture_tokens")
+        else free_tokens(spec, sizes, "picture_tokens", config.latents_per_token)
     )
     length = long_prompt_length(spec, sizes)
     return [
