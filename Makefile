@@ -12,11 +12,12 @@ COMPILE = $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-a
 	--custom-compile-command "make lock" $(UPGRADE)
 
 ifeq ($(shell uname -s),Linux)
-PROVIDERS := .venv-openvino/ready .venv-webgpu/ready .venv-lavapipe/ready
+PROVIDERS := .venv-openvino/ready .venv-openvino-plugin/ready .venv-webgpu/ready .venv-lavapipe/ready
 endif
 ifeq ($(shell dpkg --print-architecture 2>/dev/null; . /etc/os-release 2>/dev/null && echo $$ID),amd64 debian)
-PROVIDERS += .venv-migraphx/ready
+PROVIDERS += .venv-migraphx/ready .venv-directml/ready
 endif
+JAVASCRIPT := examples/browser/node_modules/ready tests/javascript/node_modules/ready
 
 .PHONY: demo test test-slow lint install lock docs
 
@@ -28,7 +29,7 @@ demo: .venv/has-build
 test: .venv/has-dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 4
 
-test-slow: .venv/has-dev .venv-consumers/ready .venv-intel/ready $(PROVIDERS)
+test-slow: .venv/has-dev .venv-consumers/ready .venv-intel/ready $(PROVIDERS) $(JAVASCRIPT)
 	$(BIN)/python -m pytest -m slow -n auto --maxprocesses 2
 
 lint: .venv/has-dev
@@ -76,8 +77,9 @@ SITE := import sysconfig; print(sysconfig.get_path('purelib'))
 
 # These replace or extend onnxruntime, so the tests put each on the path only for its own builds.
 .venv-openvino/ready: PACKAGE := onnxruntime-openvino==1.24.1
-.venv-webgpu/ready: PACKAGE := onnxruntime-ep-webgpu==0.5.0
-.venv-openvino/ready .venv-webgpu/ready: .venv/pyvenv.cfg
+.venv-openvino-plugin/ready: PACKAGE := onnxruntime-ep-openvino==1.9.0
+.venv-webgpu/ready: PACKAGE := onnxruntime-ep-webgpu==0.6.0
+.venv-openvino/ready .venv-openvino-plugin/ready .venv-webgpu/ready: .venv/pyvenv.cfg
 	$(BIN)/python $(INSTALL) --no-deps --upgrade --target $(@D) $(PACKAGE)
 	@echo > $@
 
@@ -86,6 +88,11 @@ SITE := import sysconfig; print(sysconfig.get_path('purelib'))
 	micromamba create --quiet --yes --prefix ./$(@D) --channel conda-forge mesa-lavapipe libvulkan-loader
 	@echo > $@
 
-.venv-migraphx/ready: tests/providers/migraphx/install.sh
-	bash $< $(@D)
+.venv-migraphx/ready .venv-directml/ready: .venv-%/ready: tests/providers/%/install.sh
+	PYTHON=$(PYTHON) bash $< $(@D)
+	@echo > $@
+
+# onnxruntime-node's own script would fetch its CUDA provider.
+$(JAVASCRIPT): %/node_modules/ready: %/package-lock.json
+	npm ci --silent --ignore-scripts --prefix $*
 	@echo > $@

@@ -36,6 +36,8 @@ jobs:
           .venv/bin/pip install uv==0.14.0
           .venv/bin/uv pip install --torch-backend cpu --constraint requirements.lock torch
       - run: bash .ci/run
+        env:
+          PUBLISHER_TEST_SEEDS: 100
 
   platforms:
     name: Tests on ${{ matrix.os }}, Python ${{ matrix.python }}

@@ -13,12 +13,18 @@ from publisher.families.family import Family
 from publisher.families.known import FAMILIES, PIPELINES
 from publisher.recipe.vocabulary import LICENSES
 from publisher.targets.providers import TARGETS
-from publisher.targets.target import Target
+from publisher.targets.target import LARGEST_FREE_SIDE, Target
 
 _HUB = "https://huggingface.co"
 _RESTRICTIONS_START = "You agree not to use the Model"
 # The size of a dimension in the plain onnxruntime snippet; any other that is free gets 64.
 _EXAMPLE_DIMENSIONS = {"batch_size": 1, "sequence_length": 77}
+# What OpenVINO GenAI 2026.5 has.
+_GENAI_SCHEDULERS = ("ddim", "euler", "euler-a", "lcm", "pndm")
+_GENAI_PIPELINES = tuple(
+    f"{name}Pipeline"
+    for name in ("StableDiffusion", "StableDiffusionXL", "StableDiffusion3", "Flux", "Flux2Klein", "ZImage")
+)
 
 
 def describe_origin(origin: Origin) -> Markdown:
@@ -86,9 +92,10 @@ class RowFacts:
         if self.summary.repacked:
             return "as the original export allows"
         size, batch = self.summary.variant.size, self.summary.variant.batch
-        return ("{}x{}".format(*size) if size else "any size") + (
-            f", batch {batch}" if batch else ", any batch"
-        )
+        sizes, batches = "any size", "any batch"
+        if self.target.largest_scores:
+            sizes, batches = f"up to {LARGEST_FREE_SIDE}x{LARGEST_FREE_SIDE}", "one at a time"
+        return ", ".join(["{}x{}".format(*size) if size else sizes, f"batch {batch}" if batch else batches])
 
     @property
     def checked_on(self) -> str:
@@ -158,12 +165,12 @@ class Facts(RowFacts):
     def call_arguments(self) -> dict[str, object]:
         """What a snippet passes to a pipeline. Other loaders know nothing of the model's settings."""
         own, fixed = self.manifest.sampling, self.manifest.variant.size
+        is_guided = own.guidance is None or own.guidance > 1
+        takes_negative = is_guided and self.pipelines and self.pipelines.batches_guidance
         arguments: dict[str, object] = {
             "guidance_scale": own.guidance,
-            # Not every other pipeline has this argument. publisher's gives it where it counts.
-            "negative_prompt": own.negative_prompt
-            if self.pipelines and self.pipelines.batches_guidance
-            else None,
+            # Not every other pipeline has this argument, and some refuse it where it has no effect.
+            "negative_prompt": own.negative_prompt if takes_negative else None,
         }
         if own.steps:
             # Starting from a picture skips up to seven tenths of the steps by default, and one must be left.
@@ -178,11 +185,37 @@ class Facts(RowFacts):
     @property
     def runs_in_optimum_intel(self) -> bool:
         """Behind a language model, it may pad the prompt to another length and turn guidance off."""
-        if not (self.is_ir and self.pipelines and self.matches_flow and self.task == "text-to-image"):
+        if not (self.is_ir and self.pipelines and self.task == "text-to-image"):
             return False
         guidance = self.manifest.sampling.guidance
         is_plain = not self.manifest.variant.batch and guidance is not None and guidance <= 1
         return is_plain or not self.pipelines.text_layers
+
+    @property
+    def takes_whole_timesteps(self) -> bool:
+        return any(
+            port.is_whole_timestep for each in self.manifest.components.values() for port in each.inputs
+        )
+
+    @property
+    def runs_in_genai(self) -> bool:
+        """OpenVINO GenAI has its own pipelines and schedulers, and no tiny autoencoder."""
+        manifest = self.manifest
+        encoders = (manifest.components[name] for name in with_role(manifest.components, "encoder"))
+        return (
+            self.runs_in_optimum_intel
+            and manifest.pipeline in _GENAI_PIPELINES
+            and manifest.scheduler in _GENAI_SCHEDULERS
+            and (self.matches_flow or self.takes_whole_timesteps)
+            and [each.outputs[0].name for each in encoders] == ["latent_parameters"]
+            and not (manifest.variant.batch or with_role(manifest.left_out, "text_encoder"))
+        )
+
+    @property
+    def example_weights(self) -> list[str]:
+        """The names of the example component's files of weights."""
+        paths = (path.partition("/") for path in self.manifest.files)
+        return [name for folder, _, name in paths if folder == self.example[0] and name.endswith(".pb")]
 
     @property
     def foreign_arguments(self) -> dict[str, object]:

@@ -173,6 +173,10 @@ class Port(Record):
     dtype: str
     shape: tuple[int | str, ...]
 
+    @property
+    def is_whole_timestep(self) -> bool:
+        return self.name == "timestep" and self.dtype == "int64"
+
 
 class CheckResult(Record):
     """`native` is false where the graph ran on the CPU in place of its target, fused operators expanded.

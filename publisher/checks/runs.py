@@ -15,7 +15,7 @@ from publisher.arrays import Arrays
 from publisher.build_key import tool_versions
 from publisher.checks.emulation import emulate_fp16
 from publisher.checks.headroom import Peaks
-from publisher.checks.kernel_arithmetic import NarrowStatisticsPass
+from publisher.checks.narrow_variances import NarrowVariancePass
 from publisher.checks.onnx_slices import input_types, sliced_onnx
 from publisher.checks.openvino_slices import OpenVinoLayers
 from publisher.checks.slices import SlicedGraph
@@ -129,7 +129,8 @@ def converted_graph(path: Path, converted: Path) -> SlicedGraph:
 class EmulatedGraph:
     """Fused operators expanded and fp16 emulated. `peaks` has each module's peak in the last call.
 
-    `target` is the one whose arithmetic to follow. `changed` is a graph to run in place of the file's.
+    With a `target`, the peaks include what its kernels keep in fp16.
+    `changed` is a graph to run in place of the file's.
     """
 
     def __init__(
@@ -144,8 +145,8 @@ class EmulatedGraph:
         proto = changed or _load(path)
         expose(proto.graph, exposed)
         model = ir.from_proto(proto)
-        if target and target.squares_in_fp16:
-            NarrowStatisticsPass()(model)
+        if target:
+            NarrowVariancePass(target.fp16_variances)(model)
         ExpansionPass(["LayerNormalization"])(model)
         self._modules = emulate_fp16(model.graph, measuring=measuring)
         NameFixPass()(model)

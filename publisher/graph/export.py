@@ -1,6 +1,7 @@
 """From a weightless module to its template."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -22,7 +23,7 @@ def export(spec: GraphSpec, module: Any, names: Mapping[Any, str], call: Call) -
     config = getattr(module, "config", {})
     return make_template(
         model,
-        tracer.target,
+        replace(tracer.target, first_onnxruntime=tracer.first_onnxruntime),
         weights={
             name: weight for name, value in model.graph.initializers.items() if (weight := weight_of(value))
         },

@@ -15,7 +15,6 @@ from publisher.arrays import Arrays
 from publisher.artifact.manifest import Port
 from publisher.errors import PublisherError
 from publisher.runtime.graphs import Graph
-from publisher.runtime.timesteps import is_whole_timestep
 
 
 def _return_free_memory() -> None:
@@ -78,7 +77,7 @@ class GraphRunner:
             raise PublisherError(
                 f"The {self.name} graph needs `{port.name}`, which this pipeline does not give."
             )
-        if is_whole_timestep(port) and not self._has_cut_fractions and (given[port.name] % 1).any():
+        if port.is_whole_timestep and not self._has_cut_fractions and (given[port.name] % 1).any():
             self._has_cut_fractions = True
             events.notice(
                 f"The {self.name} graph takes whole timesteps, so this scheduler's lose their fractions and "

@@ -20,7 +20,7 @@ from publisher.runtime.sessions import (
     openvino_provider_devices,
     plugin_version,
 )
-from publisher.runtime.timesteps import ir_with_fractions, is_whole_timestep, onnx_with_fractions
+from publisher.runtime.timesteps import ir_with_fractions, onnx_with_fractions
 from publisher.targets.providers import TARGETS
 
 
@@ -113,15 +113,14 @@ class Model:
 
     def adds_fractions(self, name: str) -> bool:
         """Whether the graph takes whole timesteps, and is changed in memory to take any."""
-        return not self.manifest.repacked and any(
-            map(is_whole_timestep, self.manifest.components[name].inputs)
-        )
+        ports = self.manifest.components[name].inputs
+        return not self.manifest.repacked and any(port.is_whole_timestep for port in ports)
 
     def inputs_of(self, name: str) -> Sequence[Port]:
         """Of the graph that `open_graph` gives."""
         changed = self.adds_fractions(name)
         return [
-            port.model_copy(update={"dtype": "float32"}) if changed and is_whole_timestep(port) else port
+            port.model_copy(update={"dtype": "float32"}) if changed and port.is_whole_timestep else port
             for port in self.manifest.components[name].inputs
         ]
 

@@ -9,14 +9,9 @@ from typing import Any
 
 import onnx
 
-from publisher.artifact.manifest import Port
 from publisher.runtime.openvino_graphs import import_openvino, read_ir
 
 TIMESTEP = "timestep"
-
-
-def is_whole_timestep(port: Port) -> bool:
-    return port.name == TIMESTEP and port.dtype == "int64"
 
 
 def onnx_with_fractions(path: Path) -> onnx.ModelProto:

@@ -71,7 +71,7 @@ _CUDA = Target(
     faulty_heads={*range(136, 161, 8), *range(200, 225, 8)},
     merges_projections=True,
     fp32_inside_norms=True,
-    squares_in_fp16=True,
+    fp16_variances=("SkipLayerNormalization",),
     other_fused=_names(f"{_COMMON_FUSED} {_QUANTIZED} FusedConv GroupQueryAttention"),
     missing_operators={
         **_since(1, f"{_NOT_ON_GPUS} Acos Asin Atan Bernoulli Cosh Multinomial Sinh Tan LpNormalization"),
@@ -99,6 +99,8 @@ _DIRECTML = Target(
     )
     | _since("1.18", "FastGelu RotaryEmbedding SimplifiedLayerNormalization"),
     first_fused_opset=16,
+    # Measured on onnxruntime 1.16 and 1.30.
+    fp16_variances=("GroupNorm", "LayerNormalization", "SkipLayerNormalization"),
     merges_projections=True,
     other_fused=_names(f"{_COMMON_FUSED} {_QUANTIZED} DynamicQuantizeMatMul MatMulIntegerToFloat QLinearAdd"),
     missing_operators={

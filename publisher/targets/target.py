@@ -60,8 +60,8 @@ class Target:
     declares_image_shapes: bool = True
     # Whether the fp16 kernels of norms are known to compute in fp32.
     fp32_inside_norms: bool = False
-    # Whether its SkipLayerNormalization is an exception, and takes the mean of squares in fp16.
-    squares_in_fp16: bool = False
+    # The norms whose fp16 kernels are known to keep their variance in fp16.
+    fp16_variances: Collection[str] = ()
 
     # For other people's graphs: further com.microsoft operators that it has; None where nobody lists them.
     other_fused: Collection[str] | None = ()

@@ -6,12 +6,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import publisher
 from publisher.recipe.catalog import load_catalog
 from publisher.recipe.loader import load_recipe
 from tests.building import manifest_of, run
 from tests.bundles import read_tree
+from tests.drawing import SAME_IN_FP16, draw, psnr
 from tests.publishing import Site
 from tests.sources.support import edit_json
 
@@ -37,6 +39,13 @@ def test_a_folder_registry_is_pulled_verified_and_run(tmp_path):
     assert manifest_of(artifact)["format_version"] == 1
     picture = run(artifact, "vae_decoder", latent_sample=np.ones((1, 4, 2, 3), np.float32))["sample"]
     assert picture.shape == (1, 3, 16, 24) and picture.std() > 0
+
+
+def test_openvino_ir_with_fp16_operators_and_a_float_timestep_draws_diffusers_picture(tmp_path):
+    shutil.unpack_archive(V1 / "openvino-ir.zip", tmp_path)
+    pipeline = publisher.load_pipeline(tmp_path / "fp16-openvino-ir", scheduler="euler", spacing="linspace")
+    with Image.open(tmp_path / "diffusers.png") as expected:
+        assert psnr(draw(pipeline, width=32, height=32)[0], expected) > SAME_IN_FP16
 
 
 @pytest.fixture

@@ -132,6 +132,19 @@ def test_the_cards_optimum_snippet(tiny, family, variant, size, in_their_environ
         assert picture.size == size
 
 
+def test_optimum_intel_draws_stable_diffusion(tiny, in_their_environment, tmp_path):
+    families, call = ("sd15", "sd21", "sdxl-base"), {"prompt": PROMPT, "num_inference_steps": STEPS, **SIZE}
+    latents = np.random.default_rng(0).standard_normal((1, 4, 9, 11), np.float32)
+    np.save(tmp_path / "latents.npy", latents)
+    common = {"consumer": "intel", "revision": None, "latents": "latents.npy", **call}
+    jobs = [{"model": str(built(tiny(each), **IR)), "output": f"{each}.png", **common} for each in families]
+    in_their_environment(Path(__file__).with_name("consume.py"), json.dumps(jobs), venv=".venv-intel")
+    for family in families:
+        (expected,) = draw(torch_pipeline(tiny(family)), latents=torch.from_numpy(latents), **SIZE)
+        with Image.open(tmp_path / f"{family}.png") as picture:
+            assert psnr(picture, expected) > SAME_IN_FP16, family
+
+
 # The shape of each transformer family's latents at 96x64, as its pipeline takes them.
 LATENTS = {
     "flux2-klein-4b": (1, 128, 4, 6),
@@ -152,7 +165,7 @@ def transformer_jobs(source, consumers, folder, variant, tmp_path):
     call["guidance_scale"] = 1.0 if source.name == "flux2-klein-4b" else 3.0
     latents = np.random.default_rng(0).standard_normal(LATENTS[source.name]).astype(np.float16)
     theirs, precision = torch_pipeline(source), variant.get("precision", "fp32")
-    if precision == "fp16" and source.name.startswith("flux"):
+    if variant == {"precision": "fp16"} and source.name.startswith("flux"):
         theirs.transformer.register_forward_pre_hook(with_timestep_in_fp16, with_kwargs=True)
     (expected,) = draw(theirs, latents=torch.from_numpy(latents).float(), **call)
     name = f"{source.name}-{precision}"

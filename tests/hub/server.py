@@ -252,7 +252,9 @@ class _Handler(BaseHTTPRequestHandler):
         length = reply.length or (body.stat().st_size if is_file else len(body))
         count = length // 2 if fault in ("cut", "stall") else length
         self.send_response(reply.status)
-        for name, value in (reply.headers | {"Content-Length": length}).items():
+        for name, value in (
+            reply.headers | {"Content-Length": length, "Access-Control-Allow-Origin": "*"}
+        ).items():
             self.send_header(name, str(value))
         self.end_headers()
         if self.command != "HEAD" and count:

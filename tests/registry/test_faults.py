@@ -282,8 +282,11 @@ def test_eight_pulls_into_one_folder(site):
     assert_no_orphans(site)
 
 
+SEEDS = range(int(os.environ.get("PUBLISHER_TEST_SEEDS", 12)))
+
+
 @pytest.mark.parametrize(
-    "seed", [seed if seed < 1 else pytest.param(seed, marks=pytest.mark.slow) for seed in range(100)]
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * bool(seed)) for seed in SEEDS]
 )
 def test_random_faults_lose_and_corrupt_nothing(site, seed):
     """Each run is six commands under faults; what a reader may see is tracked beside them."""

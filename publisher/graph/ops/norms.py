@@ -9,6 +9,7 @@ from publisher.graph.emitter import FP32, RMS_NORM, sizes_of
 from publisher.graph.ops.views import reshape
 from publisher.graph.tracing.operand import CHANNELS_FIRST, CHANNELS_LAST, Operand, UnsupportedError
 from publisher.graph.tracing.tracer import Tracer
+from publisher.targets.target import newest
 
 # For the order of an image's flattened pixels, the order of the image.
 _IMAGE_ORDERS: dict[tuple[int, ...], tuple[int, ...]] = {(0, 1, 2): CHANNELS_FIRST, (0, 2, 1): CHANNELS_LAST}
@@ -70,6 +71,9 @@ def _last_axis_norm(
     dtype = narrow = tracer.promoted(x)
     if tracer.has_large_activations:
         dtype, narrow = dtype if tracer.target.fp32_inside_norms else FP32, tracer.dtype
+    if dtype != narrow and operator != RMS_NORM:
+        # The optimizer of 1.14 fuses this with the sum before it, whatever their types, and then fails.
+        tracer.first_onnxruntime = newest([tracer.first_onnxruntime, "1.16"])
     order = x.order if x.order[-1] == x.rank - 1 else tuple(range(x.rank))
     vectors = _affine(tracer, affine, x.fixed_size(-1), dtype)
     value = tracer.op(operator, tracer.value(x, dtype, order), *vectors, axis=-1, epsilon=float(epsilon))

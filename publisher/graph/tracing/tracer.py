@@ -53,6 +53,7 @@ class Tracer(Emitter):
       run time. That way must be right for every size.
     - `upsampling_groups`: see `UpsamplingReorderingPass`. With 0 the pass does not run.
     - `has_large_activations`: whether its layer norms may get numbers whose squares pass the end of fp16.
+    - `first_onnxruntime`, where the graph needs a later one than its operators do.
     - `safeguards`, sentences for the card.
     """
 
@@ -68,6 +69,7 @@ class Tracer(Emitter):
         self.branches: dict[str, bool] = {}
         self.upsampling_groups = 0
         self.has_large_activations = False
+        self.first_onnxruntime = self.target.first_onnxruntime
         self.safeguards: set[str] = set()
         self.scopes: dict[Any, str] = {child: name for name, child in module.named_modules()}
         self._kept = self._modules_kept_in_fp32()

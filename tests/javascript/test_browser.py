@@ -1,0 +1,140 @@
+"""`webgpu` variants in Chromium, through the example page and the card's snippet."""
+
+import base64
+import io
+import json
+import math
+import shutil
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+from safetensors.numpy import save_file
+
+import publisher
+from tests import models
+from tests.building import build, write_recipe
+from tests.drawing import PROMPT, STEPS, built, draw, psnr, snippets, torch_pipeline
+
+pytestmark = pytest.mark.slow
+WEBGPU = {"target": "webgpu"}
+WIDTH, HEIGHT, SEED = 56, 40, 7
+# In dB. A browser's sines and cosines need be right to only four digits.
+SAME_IN_A_BROWSER = 60
+
+
+def submit(page, **fields):
+    """What the page says in the end."""
+    for name, value in fields.items():
+        page.fill(f"[name={name}]", str(value))
+    page.click("button")
+    page.wait_for_selector("button:enabled")
+    return page.inner_text("output")
+
+
+def drawn(page, guidance, **fields):
+    settings = {"prompt": PROMPT, "size": f"{WIDTH}x{HEIGHT}", "steps": STEPS, "seed": SEED}
+    assert submit(page, **settings | fields, guidance=guidance) == "Done"
+    address = page.evaluate("document.querySelector('canvas').toDataURL()")
+    return Image.open(io.BytesIO(base64.b64decode(address.partition(",")[2]))).convert("RGB")
+
+
+@pytest.fixture
+def in_torch(page, monkeypatch):
+    """Draws with diffusers, from the page's random numbers."""
+
+    def picture(source, scheduler, guidance, **config):
+        shape = (1, 4, HEIGHT // 8, WIDTH // 8)
+        script = "async ([seed, count]) => [...(await import('./sampling.js')).noiseFrom(seed)(count)]"
+        numbers = page.evaluate(script, [SEED, STEPS * math.prod(shape)])
+        noise = iter(torch.tensor(numbers).reshape(STEPS, *shape))
+        monkeypatch.setattr(diffusers.schedulers.scheduling_lcm, "randn_tensor", lambda *_, **__: next(noise))
+        pipeline = torch_pipeline(source)
+        pipeline.scheduler = getattr(diffusers, scheduler).from_config(pipeline.scheduler.config, **config)
+        return draw(pipeline, width=WIDTH, height=HEIGHT, guidance_scale=guidance, latents=next(noise))[0]
+
+    return picture
+
+
+def test_from_the_hub_in_several_files_with_progress(tiny, hub, page, in_torch, tmp_path):
+    variants = {"v": WEBGPU | {"shard_size": "2MB", "safety_checker": False}}
+    recipe = write_recipe(
+        tmp_path, tiny("sd15"), variants, scheduler="euler", sampling={"spacing": "linspace"}
+    )
+    publisher.publish([recipe], to="hf://acme", check="none", public=True)
+    page.evaluate("""() => {
+        const [bar, status] = document.querySelectorAll("progress, output");
+        window.seen = [];
+        new MutationObserver(() => seen.push([status.value, bar.value])).observe(bar, { attributes: true });
+    }""")
+    picture = drawn(page, 3, address=f"{hub.url}/acme/tiny/tree/v")
+    expected = in_torch(tiny("sd15"), "EulerDiscreteScheduler", 3, timestep_spacing="linspace")
+    assert psnr(picture, expected) > SAME_IN_A_BROWSER
+    seen = dict(page.evaluate("seen"))
+    assert seen["Step 2 of 3"] == pytest.approx(2 / 3)
+    assert sum(text.startswith("Loading unet/weights-") for text in seen) > 1
+
+
+@pytest.mark.parametrize(
+    ("family", "variant", "spacing"),
+    [
+        ("sdxl-base", {"size": f"{WIDTH}x{HEIGHT}", "batch": 1}, "leading"),
+        ("sd21", {"int64_inputs": True}, "trailing"),
+    ],
+    ids=["sdxl-fixed", "sd21-int64"],
+)
+def test_from_a_folder(tiny, family, variant, spacing, page, in_torch, tmp_path):
+    folder = build(tmp_path, tiny(family), WEBGPU | variant, check="none", sampling={"spacing": spacing})
+    page.set_input_files("[name=folder]", folder)
+    expected = in_torch(tiny(family), "EulerDiscreteScheduler", 3, timestep_spacing=spacing)
+    assert psnr(drawn(page, 3), expected) > SAME_IN_A_BROWSER
+
+
+def test_a_latent_consistency_model(page, in_torch, tmp_path):
+    source = models.make_pipeline("sd15", tmp_path / "source", unet={"time_cond_proj_dim": 16})
+    build(tmp_path, source, WEBGPU, check="none", scheduler="lcm")
+    picture = drawn(page, 1.01, address="../out/v")
+    assert psnr(picture, in_torch(source, "LCMScheduler", 1.01, clip_sample=False)) > SAME_IN_A_BROWSER
+
+
+def test_the_tokens_are_transformers_own(tiny, page, tmp_path):
+    save_file({"emb_params": np.ones((2, 48), np.float32)}, tmp_path / "zork.safetensors")
+    fields = {"embeddings": [{"path": "zork.safetensors"}], "components": ["text_encoder"]}
+    build(tmp_path, tiny("sd21"), WEBGPU, check="none", **fields)
+    theirs = transformers.CLIPTokenizer.from_pretrained(tiny("sd21") / "tokenizer")
+    theirs.add_tokens(["zork", "zork_1"])
+    script = """async (prompt) => {
+        const [{ tokenize }, { Model, fromAddress }] = [await import("./draw.js"), await import("./model.js")];
+        return tokenize(await Model.open(fromAddress("../out/v"), () => {}), "", prompt);
+    }"""
+    for prompt in ("", "The  CAT's 42nd, (photo)!", "a zork cat", "of the cat " * 40):
+        spelt = prompt.replace("zork", "zork zork_1")
+        expected = theirs(spelt, padding="max_length", max_length=77, truncation=True).input_ids
+        assert page.evaluate(script, prompt) == expected, prompt
+
+
+def test_it_says_why_it_cannot_draw(tiny, page, tmp_path):
+    for name, variant in {"half": WEBGPU | {"precision": "fp16"}, "cpu": {}, "web": WEBGPU}.items():
+        shutil.copytree(built(tiny("sd15"), **variant), tmp_path / name)
+    assert "Choose an fp32 variant" in submit(page, address="../half")
+    assert "is for cpu" in submit(page, address="../cpu")
+    assert "no manifest.json" in submit(page, address="../")
+    assert "1024x1024" in submit(page, address="../web", size="1024x1032")
+    weights = tmp_path / "web/text_encoder/weights.pb"
+    weights.write_bytes(weights.read_bytes()[::-1])
+    assert "text_encoder/weights.pb is damaged" in submit(page, size="64x64")
+
+
+def test_the_cards_snippet(tiny, hub, page, tmp_path):
+    variants = {"v": WEBGPU | {"shard_size": "200kB"}}
+    publisher.publish(
+        [write_recipe(tmp_path, tiny("vae"), variants)], to="hf://acme", check="none", public=True
+    )
+    ((_, code),) = snippets(hub.read("acme/tiny", "README.md", "v").decode(), "With JavaScript")
+    assert len(json.loads(code.partition("externalData: ")[2].partition(".map")[0])) > 1
+    with page.expect_console_message(lambda message: message.type == "log") as printed:
+        page.add_script_tag(type="module", content=code.replace("https://huggingface.co", hub.url))
+    assert printed.value.text == "1x3x512x512"
