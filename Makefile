@@ -13,13 +13,14 @@ COMPILE = $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-a
 
 ifeq ($(shell uname -s),Linux)
 PROVIDERS := .venv-openvino/ready .venv-openvino-plugin/ready .venv-webgpu/ready .venv-lavapipe/ready
+PROVIDERS += .venv-tensorrt-rtx/ready
 endif
 ifeq ($(shell dpkg --print-architecture 2>/dev/null; . /etc/os-release 2>/dev/null && echo $$ID),amd64 debian)
 PROVIDERS += .venv-migraphx/ready .venv-directml/ready
 endif
 JAVASCRIPT := examples/browser/node_modules/ready tests/javascript/node_modules/ready
 
-.PHONY: demo test test-slow lint install lock docs
+.PHONY: demo test test-slow runtimes lint install lock docs
 
 # Publishes SDXL's VAE (a 335 MB download) to ./registry. It needs no account.
 demo: .venv/has-build
@@ -29,8 +30,10 @@ demo: .venv/has-build
 test: .venv/has-dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 4
 
-test-slow: .venv/has-dev .venv-consumers/ready .venv-intel/ready $(PROVIDERS) $(JAVASCRIPT)
+test-slow: runtimes
 	$(BIN)/python -m pytest -m slow -n auto --maxprocesses 2
+
+runtimes: .venv/has-dev .venv-consumers/ready .venv-intel/ready $(PROVIDERS) $(JAVASCRIPT)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -79,7 +82,8 @@ SITE := import sysconfig; print(sysconfig.get_path('purelib'))
 .venv-openvino/ready: PACKAGE := onnxruntime-openvino==1.24.1
 .venv-openvino-plugin/ready: PACKAGE := onnxruntime-ep-openvino==1.9.0
 .venv-webgpu/ready: PACKAGE := onnxruntime-ep-webgpu==0.6.0
-.venv-openvino/ready .venv-openvino-plugin/ready .venv-webgpu/ready: .venv/pyvenv.cfg
+.venv-tensorrt-rtx/ready: PACKAGE := tensorrt-rtx-cu13-libs==1.7.1.116 tensorrt-rtx-cu13-bindings==1.7.1.116
+.venv-openvino/ready .venv-openvino-plugin/ready .venv-webgpu/ready .venv-tensorrt-rtx/ready: | .venv/has-dev
 	$(BIN)/python $(INSTALL) --no-deps --upgrade --target $(@D) $(PACKAGE)
 	@echo > $@
 

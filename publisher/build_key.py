@@ -1,10 +1,8 @@
 """Whether to build: a name for all that a variant's bytes depend on, known with no download and no torch."""
 
-import functools
 import json
 from collections.abc import Collection, Iterable
 from dataclasses import is_dataclass
-from importlib import metadata
 
 from publisher.artifact.manifest import Lineage
 from publisher.cache import key_of
@@ -13,6 +11,7 @@ from publisher.errors import require_extra
 from publisher.families.known import FAMILIES
 from publisher.precisions import PRECISIONS, WEIGHT_FORMATS
 from publisher.recipe.spec import CheckLevel, Recipe, Variant
+from publisher.runtime.sessions import installed_version
 from publisher.targets.block_forms import BLOCK_FORMS
 from publisher.targets.providers import TARGETS
 
@@ -28,13 +27,9 @@ _RUNTIMES = tuple(
 )
 
 
-@functools.cache
 def _version(package: str) -> str | None:
-    try:
-        # A CPU and a CUDA build of torch describe the same modules.
-        return metadata.version(package).partition("+")[0]
-    except metadata.PackageNotFoundError:
-        return None
+    """A CPU and a CUDA build of torch describe the same modules."""
+    return (installed_version(package) or "").partition("+")[0] or None
 
 
 def tool_versions(*more: str) -> dict[str, str]:

@@ -9,6 +9,10 @@ import yaml
 from safetensors.numpy import load_file, save_file
 
 import publisher
+from publisher.targets.providers import TARGETS
+
+# These two have the graphs of `generic` and `tensorrt`, and tests of their own on the real providers.
+TARGETS_WITH_OWN_GRAPHS = [name for name in TARGETS if name not in ("windowsml", "tensorrt-rtx")]
 
 
 def write_recipe(folder, source, variants, **fields):

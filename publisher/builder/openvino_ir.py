@@ -55,7 +55,7 @@ def _postpone_weights(model: Any, graph: onnx.GraphProto, folder: Path) -> list[
     return postponed
 
 
-def name_by_position(model: Any) -> None:
+def _name_by_position(model: Any) -> None:
     """OpenVINO numbers the nodes that it adds by all that this process has made so far."""
     for position, node in enumerate(model.get_ordered_ops()):
         if node.get_friendly_name() == node.get_name():
@@ -79,7 +79,7 @@ def _read_graph(path: Path) -> tuple[Any, list[Any], set[str]]:
         # Left alone, OpenVINO rounds the activations of products with compressed weights to 8 bits.
         model.set_rt_info("0", ["runtime_options", "DYNAMIC_QUANTIZATION_GROUP_SIZE"])
     kept = widen_operators(model)
-    name_by_position(model)
+    _name_by_position(model)
     return (
         model,
         _postpone_weights(model, proto.graph, path.parent),

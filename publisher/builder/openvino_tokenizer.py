@@ -4,7 +4,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from publisher.builder.openvino_ir import name_by_position
 from publisher.errors import BuildError
 from publisher.runtime.openvino_graphs import import_openvino
 
@@ -15,11 +14,13 @@ def tokenizer_ir(tokenizer: Any, name: str) -> dict[str, bytes]:
     from openvino_tokenizers import convert_tokenizer
 
     try:
-        # GenAI copies all the tokens into a text encoder's input, however many there are.
-        model = convert_tokenizer(tokenizer, truncation=True)
+        model = convert_tokenizer(tokenizer)
     except Exception as error:  # It passes on those of several libraries.
         raise BuildError(f"OpenVINO cannot convert the {name}: {error}") from error
-    name_by_position(model)
+    # Its own names have numbers that count all that this process has made so far.
+    model.input().set_names({"prompts"})
+    for position, node in enumerate(model.get_ordered_ops()):
+        node.set_friendly_name(f"{node.get_type_name()}_{position}")
     with tempfile.TemporaryDirectory() as folder:
         openvino.save_model(model, Path(folder, "openvino_tokenizer.xml"), compress_to_fp16=False)
         return {file.name: file.read_bytes() for file in Path(folder).iterdir()}

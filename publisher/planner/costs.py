@@ -188,12 +188,15 @@ def files_sent(
     if with_role(source.parameters, "denoiser"):
         files += [model_files.INDEX, SCHEDULER_FILE, f"{SAMPLING_FILE} (if the model has settings)"]
         files += ["feature_extractor/preprocessor_config.json"] if with_role(sizes, "safety_checker") else []
-    for folder in (TOKENIZER_OF[name] for name in source.parameters if name in TOKENIZER_OF):
+    for encoder, folder in ((name, TOKENIZER_OF[name]) for name in source.parameters if name in TOKENIZER_OF):
+        if encoder in sizes and variant.format == "openvino":
+            files += [f"{folder}/openvino_tokenizer.{suffix}" for suffix in ("bin", "xml")]
         if TRANSFORMER.name in source.parameters:
             files += [f"{folder}/{file}" for file in ("special_tokens_map.json", "tokenizer_config.json")]
             files += [f"{folder}/{file} (if its kind has one)" for file in _OTHER_TOKENIZER_FILES]
             continue
-        files += [f"{folder}/{file}" for file in _TOKENIZER_FILES]
+        has_whole = encoder in sizes and TARGETS[variant.target].is_for_browsers
+        files += [f"{folder}/{file}" for file in (*_TOKENIZER_FILES, *["tokenizer.json"] * has_whole)]
         files.append(f"{folder}/added_tokens.json (if it has textual inversions)")
     if source.may_be_archive:
         others = ("LICENSE*", "LICENCE*", "NOTICE*", "feature_extractor/*", "safety_checker/*")

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 from pydantic import BaseModel, ConfigDict, Field
 
 from publisher.families.components import STEP_ROLES, recipe_name, role_of
-from publisher.families.slots import SLOTS
+from publisher.families.slots import CONTROLNETS, SLOTS
 from publisher.precisions import PRECISIONS, WEIGHT_FORMATS, WeightFormat, narrowest
 from publisher.schedulers import CONSISTENCY_CLASSES
 from publisher.targets.block_forms import BLOCK_FORMS
@@ -105,7 +105,8 @@ class Variant(Resolved):
 
     def includes(self, component: str) -> bool:
         """Whether it has this one of the recipe's components."""
-        is_listed = self.components is None or recipe_name(component) in self.components
+        needed = {recipe_name(component), *[CONTROLNETS.name] * (role_of(component) == "controlled_denoiser")}
+        is_listed = self.components is None or needed.issubset(self.components)
         return is_listed and (self.safety_checker or role_of(component) != "safety_checker")
 
     @property

@@ -16,9 +16,9 @@ from publisher.runtime.openvino_graphs import OpenVinoGraph, import_openvino, op
 from publisher.runtime.sessions import (
     DEVICE_OPTION,
     import_onnxruntime,
+    installed_version,
     obstacle,
     openvino_provider_devices,
-    plugin_version,
 )
 from publisher.runtime.timesteps import ir_with_fractions, onnx_with_fractions
 from publisher.targets.providers import TARGETS
@@ -134,7 +134,7 @@ class Model:
             return open_for({}, None)
         files = [each.sha256 for path, each in self.manifest.files.items() if path.startswith(f"{name}/")]
         runtime = import_openvino() if self.is_ir else import_onnxruntime()
-        plugin = target.is_plugin and not self.is_ir and plugin_version(target)
+        plugin = target.is_plugin and not self.is_ir and installed_version(target.package)
         return CompiledGraph(name, key_of(files, target.name, device, runtime.__version__, plugin), open_for)
 
     def _open_ir(self, name: str, traces: Path | None, shapes: Shapes, engines: Path | None) -> Graph:

@@ -55,12 +55,15 @@ def import_onnxruntime(package: str = "onnxruntime") -> Any:
         return import_module("onnxruntime")
 
 
-def _has_plugin(target: Target) -> bool:
-    return target.is_plugin and find_spec(target.package.replace("-", "_")) is not None
+@functools.cache
+def installed_version(package: str) -> str | None:
+    return next((each.version for each in metadata.distributions(name=package)), None)
 
 
-def plugin_version(target: Target) -> str | None:
-    return next((each.version for each in metadata.distributions(name=target.package)), None)
+def _uses_plugin(target: Target) -> bool:
+    """A provider that is built in keeps its plugin from loading."""
+    is_built_in = target.older_package and installed_version(target.older_package)
+    return target.is_plugin and not is_built_in and find_spec(target.package.replace("-", "_")) is not None
 
 
 @functools.cache
@@ -73,11 +76,9 @@ def _register_plugin(provider: str, package: str) -> None:
 
 def _plugin_devices(target: Target) -> dict[str, Any]:
     """By OpenVINO's name for each, or else by its number. Empty if the provider is no plugin here."""
-    if not _has_plugin(target):
+    if not _uses_plugin(target):
         return {}
     onnxruntime = import_onnxruntime()
-    if target.older_package and target.provider in onnxruntime.get_available_providers():
-        return {}
     _register_plugin(target.provider, target.package)
     devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == target.provider]
     if not devices:

@@ -24,7 +24,15 @@ from publisher.precisions import PRECISIONS
 from publisher.sources.formats.tensors import Extent
 from publisher.targets.providers import TARGETS
 from tests import models
-from tests.building import build, changed_copy, graph_of, manifest_of, run, write_recipe
+from tests.building import (
+    TARGETS_WITH_OWN_GRAPHS,
+    build,
+    changed_copy,
+    graph_of,
+    manifest_of,
+    run,
+    write_recipe,
+)
 from tests.bundles import read_tree
 
 UNET_FILE = f"unet/{models.DIFFUSERS_WEIGHTS}"
@@ -111,7 +119,7 @@ def test_the_safety_checker_blanks_only_the_flagged_pictures_of_a_batch(tiny, tm
 
 def variant_cases():
     """All of them run; those on one diagonal are in the default group."""
-    for row, target in enumerate(TARGETS):
+    for row, target in enumerate(TARGETS_WITH_OWN_GRAPHS):
         for column, family in enumerate(models.PIPELINES):
             for precision in ("fp32", "fp16"):
                 usual = row % len(models.PIPELINES) == column and precision == "fp16"

@@ -4,7 +4,6 @@ from xml.etree import ElementTree
 
 import openvino
 import pytest
-from openvino.passes import ConvertFP32ToFP16, Manager
 
 from tests.building import build
 from tests.bundles import read_tree
@@ -15,11 +14,6 @@ IR = {"target": "openvino", "precision": "fp16", "format": "openvino"}
 
 def read(artifact, component):
     return openvino.Core().read_model(artifact / component / "openvino_model.xml")
-
-
-def types_of(model, kind):
-    nodes = (node for node in model.get_ordered_ops() if node.get_type_name() == kind)
-    return [node.get_output_element_type(0).get_type_name() for node in nodes]
 
 
 def test_operators_are_fp32_on_fp16_weights_that_are_marked_as_compressed(tiny):
@@ -38,16 +32,17 @@ def test_operators_are_fp32_on_fp16_weights_that_are_marked_as_compressed(tiny):
     assert [port.any_name for port in read(artifact, "vae_encoder").outputs] == ["latent_parameters"]
 
 
-def test_what_must_stay_in_fp32_does_when_openvino_narrows_the_graph_as_for_a_gpu(tiny):
-    narrowed = {}
-    for family in ("sd15", "sd21"):
-        model, manager = read(built(tiny(family), **IR), "unet"), Manager()
-        manager.register_pass(ConvertFP32ToFP16())
-        manager.run_passes(model)
-        narrowed[family] = {kind: set(types_of(model, kind)) for kind in ("Convolution", "Softmax", "Sin")}
-    assert narrowed["sd15"] == {"Convolution": {"f16"}, "Softmax": {"f16"}, "Sin": {"f32"}}
-    # Its config asks for attention in fp32.
-    assert narrowed["sd21"] == narrowed["sd15"] | {"Softmax": {"f32"}}
+def test_what_the_graph_has_in_fp32_is_marked_so_that_a_gpu_does_not_narrow_it(tiny):
+    def marked(family, **variant):
+        nodes = read(built(tiny(family), **IR | variant), "unet").get_ops()
+        kinds = {
+            node.get_type_name() for node in nodes if "DisablePrecisionConversion_0" in node.get_rt_info()
+        }
+        return kinds & {"Convolution", "Sin", "Softmax"}
+
+    # The config of SD2.1 asks for attention in fp32.
+    assert (marked("sd15"), marked("sd21")) == ({"Sin"}, {"Sin", "Softmax"})
+    assert marked("sd21", precision="fp32") == set()
 
 
 def test_weights_in_blocks_are_still_multiplied_as_they_are_stored(tiny):

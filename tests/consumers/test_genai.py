@@ -19,16 +19,15 @@ EXACT = {"INFERENCE_PRECISION_HINT": "f32"}
 SQUARE = {"width": 64, "height": 64}
 
 
-def drawn(pipeline, *images, prompt=PROMPT, **arguments):
+def drawn(pipeline, *images, **arguments):
     arguments = {"num_inference_steps": STEPS, "generator": openvino_genai.TorchGenerator(7)} | arguments
-    return pipeline.generate(prompt, *images, **arguments).data[0]
+    return pipeline.generate(PROMPT, *images, **arguments).data[0]
 
 
 @pytest.mark.parametrize("family", ["sd15", "sd21", "sdxl-base", "flux1-dev", "sd35-medium"])
-@pytest.mark.parametrize("prompt", [PROMPT, "the cat " * 400], ids=["short", "cut"])
-def test_from_text(tiny, family, prompt):
+def test_from_text(tiny, family):
     pipeline = openvino_genai.Text2ImagePipeline(built(tiny(family), **IR), "CPU", **EXACT)
-    arguments = SQUARE | {"guidance_scale": 3, "prompt": prompt}
+    arguments = SQUARE | {"guidance_scale": 3}
     assert (
         psnr(drawn(pipeline, **arguments), draw(torch_pipeline(tiny(family)), **arguments)[0]) > SAME_IN_FP16
     )

@@ -107,7 +107,8 @@ def test_the_tokens_are_transformers_own(tiny, page, tmp_path):
     theirs = transformers.CLIPTokenizer.from_pretrained(tiny("sd21") / "tokenizer")
     theirs.add_tokens(["zork", "zork_1"])
     script = """async (prompt) => {
-        const [{ tokenize }, { Model, fromAddress }] = [await import("./draw.js"), await import("./model.js")];
+        const { tokenize } = await import("./draw.js");
+        const { Model, fromAddress } = await import("./model.js");
         return tokenize(await Model.open(fromAddress("../out/v"), () => {}), "", prompt);
     }"""
     for prompt in ("", "The  CAT's 42nd, (photo)!", "a zork cat", "of the cat " * 40):

@@ -15,9 +15,8 @@ from publisher.builder import variant_build
 from publisher.cli.main import main
 from publisher.errors import CheckError, PublisherError
 from publisher.networks.controlnet import stand_in
-from publisher.targets.providers import TARGETS
 from tests import models
-from tests.building import build, graph_of, manifest_of, write_recipe
+from tests.building import TARGETS_WITH_OWN_GRAPHS, build, graph_of, manifest_of, write_recipe
 from tests.drawing import (
     PROMPT,
     SAME_IN_FP16,
@@ -159,7 +158,11 @@ def test_the_layout_is_onnxstacks_and_the_index_is_the_plain_pipelines(tiny, ste
 
 
 VARIANTS = {
-    **{name: {"precision": "fp16", "target": name} for name in TARGETS if name not in ("cpu", "openvino")},
+    **{
+        name: {"precision": "fp16", "target": name}
+        for name in TARGETS_WITH_OWN_GRAPHS
+        if name not in ("cpu", "openvino")
+    },
     "int8": {"precision": "int8"},
     "ir": {"precision": "fp16", "target": "openvino", "format": "openvino"},
     "fixed": {"precision": "fp16", "target": "directml", "size": "88x72", "batch": 1, "opset": 15},

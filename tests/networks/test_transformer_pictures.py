@@ -8,7 +8,7 @@ from publisher.artifact.reading import read_manifest
 from publisher.checks.built_model import BuiltModel
 from publisher.runtime.drawing import Request
 from publisher.runtime.generation import generate
-from publisher.targets.providers import TARGETS
+from tests.building import TARGETS_WITH_OWN_GRAPHS
 from tests.drawing import PROMPT, SAME_IN_FP16, SAME_IN_FP32, built, draw, psnr, torch_pipeline
 
 FAMILIES = ("flux2-klein-4b", "z-image-turbo", "flux1-dev", "sd35-medium")
@@ -17,7 +17,11 @@ STEPS = 2
 GUIDANCE = {"flux2-klein-4b": 1, "z-image-turbo": 2, "flux1-schnell": 0}
 QUICK = ({"target": "cpu", "precision": "fp32"}, {"target": "cuda", "precision": "fp16"})
 OTHERS = (
-    *({"target": target, "precision": "fp16"} for target in TARGETS if target not in ("cpu", "cuda")),
+    *(
+        {"target": target, "precision": "fp16"}
+        for target in TARGETS_WITH_OWN_GRAPHS
+        if target not in ("cpu", "cuda")
+    ),
     {"target": "openvino", "precision": "fp16", "format": "openvino"},
 )
 

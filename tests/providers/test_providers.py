@@ -6,11 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from publisher.runtime.sessions import obstacle
 from publisher.targets.block_forms import BLOCK_FORMS
 from publisher.targets.providers import TARGETS
 from tests.building import manifest_of, write_recipe
+from tests.drawing import PROMPT, SAME_IN_FP16, STEPS, built, draw, psnr, torch_pipeline
 from tests.models import make_pipeline
 
 pytestmark = pytest.mark.slow
@@ -85,3 +87,23 @@ def test_bf16_passes_on_the_real_provider(tiny, tmp_path, target, family):
 def test_a_controlnet_passes_on_the_real_provider(tiny, controlnet, tmp_path, target, family):
     controlnets = {"canny": {"path": str(controlnet(family))}}
     require_native_checks(tmp_path, tiny(family), target, [{"precision": "fp16"}], controlnets=controlnets)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="these providers are set up for Linux")
+@pytest.mark.parametrize("packages", [".venv-openvino-plugin", ".venv-openvino"])
+def test_openvinos_plugin_and_its_older_wheel_draw_on_a_named_device(tiny, tmp_path, packages):
+    def run(*arguments):
+        command = [sys.executable, Path(__file__).with_name("as_intel.py"), *arguments]
+        environment = os.environ | {"PYTHONPATH": str(ROOT / packages)}
+        return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+    folder = built(tiny("sd21"), target="openvino", precision="fp16")
+    options = ["--prompt", PROMPT, "--seed", "7", "--steps", str(STEPS), "-o", tmp_path / "out.png"]
+    drawing = run("generate", folder, *options, "--device", "CPU", "--profile")
+    assert "OpenVINOExecutionProvider" in drawing.stdout, drawing.stderr
+    with Image.open(tmp_path / "out.png") as picture:
+        assert psnr(picture, draw(torch_pipeline(tiny("sd21")))[0]) > SAME_IN_FP16
+    assert (
+        "OpenVINO has no device TPU. Choose from: CPU"
+        in run("generate", folder, *options, "--device", "TPU").stderr
+    )

@@ -146,3 +146,11 @@ def test_ctrl_c_during_a_probe_stops_the_command(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         sessions.obstacle(TARGETS["cpu"])
     signal.signal(signal.SIGINT, earlier)
+
+
+def test_a_variant_that_lacks_components_is_chosen_last_and_one_without_the_checker_in_a_tie():
+    variants = {"a": Variant(components=("unet",)), "b": Variant(safety_checker=False), "c": Variant()}
+    variants["d"] = Variant(precision="int8")
+    for expected in "cbda":
+        assert choice.best_for("cpu", summaries_of(variants), "demo")[0] == expected
+        del variants[expected]

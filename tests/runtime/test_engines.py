@@ -94,7 +94,7 @@ def test_a_folders_name_stays_whole_inside_json():
 
 @pytest.fixture
 def intel_devices(monkeypatch):
-    """OpenVINO with two GPUs and an NPU, each of which is really its CPU. Lists what it is asked to compile."""
+    """OpenVINO with two GPUs and an NPU, each really its CPU. Lists what it is asked to compile."""
     core, asked = openvino_graphs.openvino_core(), []
 
     class Core:
