@@ -14,7 +14,10 @@ variants:
   int8-cpu: {precision: int8, target: cpu}
   fp16-migraphx: {precision: fp16, target: migraphx}
   fp16-tensorrt: {precision: fp16, target: tensorrt}
+  fp16-tensorrt-rtx: {precision: fp16, target: tensorrt-rtx}
+  fp16-windowsml: {precision: fp16, target: windowsml}
   fp16-webgpu: {precision: fp16, target: webgpu}
+  fp32-webgpu: {precision: fp32, target: webgpu}
   fp16-coreml-512: {precision: fp16, target: coreml, size: 512x512, batch: 1}
 # The DirectML builds of 2022 stop at opset 15.
 matrix:

@@ -44,9 +44,11 @@ def obstacle_to(summary: Manifest | Summary) -> str | None:
     # An older publisher may have claimed less than the target is known to need.
     claims = (summary.minimum_onnxruntime or "", target.minimum_onnxruntime(summary.variant.opset, ()))
     installed, needed = import_onnxruntime().__version__, max(claims, key=_version)
+    upgrade = f"pip install --upgrade {'onnxruntime' if target.is_plugin else target.package}"
     if _version(installed) < _version(needed):
-        package = "onnxruntime" if target.is_plugin else target.package
-        return f"It needs onnxruntime {needed}, and this is {installed}: pip install --upgrade {package}"
+        return f"It needs onnxruntime {needed}, and this is {installed}: {upgrade}"
+    if installed in target.fails_fixed_shapes_in and (summary.variant.size or summary.variant.batch):
+        return f"It has fixed shapes, which this provider cannot load in onnxruntime {installed}: {upgrade}"
     return None
 
 

@@ -44,9 +44,9 @@ class Model:
 
     @property
     def _names_openvino_device(self) -> bool:
-        """For ONNX, `cpu` is the target and `CPU` is OpenVINO's device."""
-        is_openvino = self.manifest.variant.target == "openvino"
-        return bool(self.device) and (self.is_ir or (is_openvino and self.device not in TARGETS))
+        if not self.device or self.manifest.variant.target != "openvino":
+            return False
+        return self.is_ir or self.device.lower() not in TARGETS
 
     @property
     def _target(self) -> str:

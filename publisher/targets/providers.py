@@ -91,6 +91,7 @@ _DIRECTML = Target(
     "onnxruntime-directml",
     opsets=range(14, 21),
     first_with_opset=dict.fromkeys((18, 19, 20), "1.18"),
+    fails_fixed_shapes_in=("1.17.0",),
     session_options={"enable_mem_pattern": False},
     fused=_since(
         "1.16",

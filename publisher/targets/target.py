@@ -30,6 +30,8 @@ class Target:
     first_onnxruntime: str = "1.14"
     # Where the provider took up an opset later than onnxruntime itself did.
     first_with_opset: Mapping[int, str] = field(default_factory=dict)
+    # The releases of onnxruntime in which the provider cannot load a graph with fixed shapes.
+    fails_fixed_shapes_in: Collection[str] = ()
     provider_options: Mapping[str, str] = field(default_factory=dict)
     # Provider options under which fp32 is computed in full, for checking an fp32 graph.
     exact_options: Mapping[str, str] = field(default_factory=dict)

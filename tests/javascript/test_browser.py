@@ -17,7 +17,7 @@ from safetensors.numpy import save_file
 import publisher
 from tests import models
 from tests.building import build, write_recipe
-from tests.drawing import PROMPT, STEPS, built, draw, psnr, snippets, torch_pipeline
+from tests.drawing import PROMPT, SAME_IN_FP16, STEPS, built, draw, psnr, snippets, torch_pipeline
 
 pytestmark = pytest.mark.slow
 WEBGPU = {"target": "webgpu"}
@@ -98,6 +98,22 @@ def test_a_latent_consistency_model(page, in_torch, tmp_path):
     build(tmp_path, source, WEBGPU, check="none", scheduler="lcm")
     picture = drawn(page, 1.01, address="../out/v")
     assert psnr(picture, in_torch(source, "LCMScheduler", 1.01, clip_sample=False)) > SAME_IN_A_BROWSER
+
+
+def test_fp16_with_webassembly_in_place_of_the_gpu_which_has_none(tiny, page, in_torch, tmp_path):
+    def on_the_cpu(route):
+        code = route.fetch().text().replace('["webgpu"]', '["wasm"]')
+        route.fulfill(
+            body=code.replace('adapter.features.has("shader-f16")', "true"), content_type="text/javascript"
+        )
+
+    page.route("**/model.js", on_the_cpu)
+    page.reload()
+    shutil.copytree(built(tiny("sdxl-base"), **WEBGPU, precision="fp16"), tmp_path / "half")
+    assert (
+        psnr(drawn(page, 3, address="../half"), in_torch(tiny("sdxl-base"), "EulerDiscreteScheduler", 3))
+        > SAME_IN_FP16
+    )
 
 
 def test_the_tokens_are_transformers_own(tiny, page, tmp_path):

@@ -91,7 +91,7 @@ def test_a_controlnet_passes_on_the_real_provider(tiny, controlnet, tmp_path, ta
 
 @pytest.mark.skipif(sys.platform != "linux", reason="these providers are set up for Linux")
 @pytest.mark.parametrize("packages", [".venv-openvino-plugin", ".venv-openvino"])
-def test_openvinos_plugin_and_its_older_wheel_draw_on_a_named_device(tiny, tmp_path, packages):
+def test_openvinos_plugin_and_its_older_wheel_draw_and_list_their_devices(tiny, tmp_path, packages):
     def run(*arguments):
         command = [sys.executable, Path(__file__).with_name("as_intel.py"), *arguments]
         environment = os.environ | {"PYTHONPATH": str(ROOT / packages)}
@@ -99,7 +99,7 @@ def test_openvinos_plugin_and_its_older_wheel_draw_on_a_named_device(tiny, tmp_p
 
     folder = built(tiny("sd21"), target="openvino", precision="fp16")
     options = ["--prompt", PROMPT, "--seed", "7", "--steps", str(STEPS), "-o", tmp_path / "out.png"]
-    drawing = run("generate", folder, *options, "--device", "CPU", "--profile")
+    drawing = run("generate", folder, *options, "--profile")
     assert "OpenVINOExecutionProvider" in drawing.stdout, drawing.stderr
     with Image.open(tmp_path / "out.png") as picture:
         assert psnr(picture, draw(torch_pipeline(tiny("sd21")))[0]) > SAME_IN_FP16

@@ -154,3 +154,11 @@ def test_a_variant_that_lacks_components_is_chosen_last_and_one_without_the_chec
     for expected in "cbda":
         assert choice.best_for("cpu", summaries_of(variants), "demo")[0] == expected
         del variants[expected]
+
+
+@pytest.mark.parametrize(("version", "expected"), [("1.17.0", "any"), ("1.17.1", "fixed")])
+def test_one_release_of_directml_cannot_load_fixed_shapes(monkeypatch, version, expected):
+    monkeypatch.setattr(choice, "obstacle", lambda target: None)
+    monkeypatch.setattr(choice, "import_onnxruntime", lambda: SimpleNamespace(__version__=version))
+    variants = {"any": Variant(), "fixed": Variant(target="directml", size=(512, 512), batch=1)}
+    assert choice.best(summaries_of(variants), "demo")[0] == expected
