@@ -16,6 +16,7 @@ from publisher.cache_entries import REBUILDABLE, entries_in
 from publisher.cli.main import main
 from publisher.errors import PublisherError
 from publisher.recipe.loader import load_recipe
+from publisher.runtime.engines import CompiledGraph
 from publisher.sources.locations import pinning
 from publisher.sources.locations.hashes import hash_of
 from tests import models
@@ -38,6 +39,7 @@ OTHERS = [
         f"listings/{KEY}",
         f"archives/{KEY}/2020.zip",
         f"copies/{KEY}/a",
+        f"engines/{KEY}/diesel.pdf",
     ),
     *("artifacts/build-12345678/app.apk", "artifacts/.a-12345678.partial/notes", f"pulls/{KEY}.json"),
 ]
@@ -67,6 +69,7 @@ def test_cleaning_removes_all_of_ours_and_nothing_else(tiny, hub, empty_cache):
     publisher.build(write_recipe(Path(), link, {"a": {}}, components=["text_encoder"]), "out")
     publisher.publish(write_recipe(Path(), {"repo": "acme/vae"}, {"a": {}}))
     pulled = publisher.pull("tiny:a")
+    CompiledGraph("unet", KEY, lambda shapes, folder: (folder / "engine").write_text("engine") and dict)({})
     for path in OTHERS:
         (empty_cache / path).parent.mkdir(parents=True, exist_ok=True)
         (empty_cache / path).write_text("mine")

@@ -43,12 +43,11 @@ def widen_operators(model: Any) -> list[Any]:
     types = [node.get_output_element_type(0) for node in arithmetic]
     kept = [node for node, each in zip(arithmetic, types, strict=True) if each == single]
     for node in (node for node in nodes if node.get_name() in stored and node.get_element_type() == half):
-        readers = [
-            each for each in node.output(0).get_target_inputs() if each.get_node().get_name() not in stored
-        ]
-        widened = openvino.opset13.convert(node, single) if readers else None
-        for reader in readers:
-            reader.replace_source_output(widened.output(0))  # type: ignore[union-attr]
+        readers = node.output(0).get_target_inputs()
+        # It drops out of the model if nothing reads it.
+        widened = openvino.opset13.convert(node, single)
+        for reader in (each for each in readers if each.get_node().get_name() not in stored):
+            reader.replace_source_output(widened.output(0))
     conversions = [node for node in computed if node.get_type_name() == "Convert"]
     for node in (node for node in conversions if node.get_element_type() == half):
         node.set_destination_type(single)

@@ -159,23 +159,24 @@ def open_session(
     return session
 
 
-_obstacles: dict[str, str | None] = {}
+_obstacles: dict[tuple[str, str], str | None] = {}
 
 
 def obstacle(target: Target) -> str | None:
     """Why no session can start on this target here, with what to install; None if one can."""
-    if target.name not in _obstacles:
+    key = (target.name, target.provider)
+    if key not in _obstacles:
         try:
             options = import_onnxruntime(target.package).SessionOptions()
             options.log_severity_level = _FATAL_ONLY
             with _deferring_interrupts():
                 _start(_PROBE, target, options, {})
-            _obstacles[target.name] = None
+            _obstacles[key] = None
         except ProviderError as error:
-            _obstacles[target.name] = str(error)
+            _obstacles[key] = str(error)
         except Exception as error:
-            _obstacles[target.name] = f"{target.provider} is installed but does not start: {error}"
-    return _obstacles[target.name]
+            _obstacles[key] = f"{target.provider} is installed but does not start: {error}"
+    return _obstacles[key]
 
 
 def is_available(target: Target) -> bool:

@@ -81,9 +81,9 @@ def test_bound_buffers_serve_each_shape_and_never_change_an_earlier_result(doubl
 
 def test_ctrl_c_works_after_another_thread_has_freed_an_openvino_graph(doubler):
     script = f"""
-import signal, threading
+import pathlib, signal, threading
 from publisher.runtime.openvino_graphs import OpenVinoGraph
-held = [OpenVinoGraph({str(doubler)!r}, device="CPU")]
+held = [OpenVinoGraph(pathlib.Path({str(doubler)!r}))]
 (thread := threading.Thread(target=held.clear)).start()
 thread.join()
 try:
