@@ -67,7 +67,8 @@ export class Model {
       }
       const graph = await this.bytes(`${name}/model.onnx`);
       this.report(`Preparing ${name}`, 1);
-      const options = { executionProviders: ["webgpu"], externalData, logSeverityLevel: 3 };
+      const provider = { name: "webgpu", enableMatmulFp32Accumulation: true };
+      const options = { executionProviders: [provider], externalData, logSeverityLevel: 3 };
       this.#sessions.set(name, await ort.InferenceSession.create(graph, options));
     }
     return this.#sessions.get(name);

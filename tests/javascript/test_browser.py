@@ -102,7 +102,7 @@ def test_a_latent_consistency_model(page, in_torch, tmp_path):
 
 def test_fp16_with_webassembly_in_place_of_the_gpu_which_has_none(tiny, page, in_torch, tmp_path):
     def on_the_cpu(route):
-        code = route.fetch().text().replace('["webgpu"]', '["wasm"]')
+        code = route.fetch().text().replace("[provider]", '["wasm"]')
         route.fulfill(
             body=code.replace('adapter.features.has("shader-f16")', "true"), content_type="text/javascript"
         )
