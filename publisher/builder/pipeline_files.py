@@ -45,7 +45,7 @@ def left_out(checkpoint: Checkpoint, components: Collection[str]) -> tuple[str, 
 def _with_source_classes(
     index: dict[str, Any], checkpoint: Checkpoint, components: Collection[str]
 ) -> dict[str, Any]:
-    """OpenVINO GenAI chooses how to load a graph by the class of its network. It has no safety checker."""
+    """OpenVINO GenAI chooses how to load a graph by the class of its network."""
     index = {name: entry for name, entry in index.items() if name not in VAE.components.values()}
     for name in {NETWORK_OF[each] for each in components if each in NETWORK_OF} - {SAFETY_CHECKER.name}:
         library = "transformers" if role_of(name) == "text_encoder" else "diffusers"
@@ -68,12 +68,13 @@ def pipeline_files(checkpoint: Checkpoint, components: Collection[str], as_ir: b
         elif network in checkpoint.index:
             index[name] = _ABSENT
     index.pop(VAE.name, None)
-    if as_ir:
-        index = _with_source_classes(index, checkpoint, components)
     pipelines, checker = pipelines_of(index["_class_name"]), SAFETY_CHECKER.name
     if pipelines and pipelines.has_safety_checker:
-        index["requires_safety_checker"] = checker in components
-        if checker not in components:
+        # Intel's loaders cannot run it as IR, and optimum-intel fails if it is listed.
+        index["requires_safety_checker"] = checker in components and not as_ir
+        if not index["requires_safety_checker"]:
             index[checker] = index["feature_extractor"] = _ABSENT
+        if checker not in components:
             files = {path: data for path, data in files.items() if not path.startswith("feature_extractor/")}
+    index = _with_source_classes(index, checkpoint, components) if as_ir else index
     return files | {"model_index.json": _json(index)}

@@ -404,3 +404,9 @@ def test_ir_has_the_same_bytes_whatever_was_converted_before(tiny, tmp_path):
     variant = {"precision": "fp16", "target": "openvino", "format": "openvino"}
     folders = [build(tmp_path / name, tiny("sd15"), variant, check="none", rebuild=True) for name in "ab"]
     assert manifest_of(folders[0])["files"] == manifest_of(folders[1])["files"]
+
+
+def test_core_ml_takes_each_prompts_end_with_an_operator_that_it_has(tiny, tmp_path):
+    variant = {"target": "coreml", "size": 64, "batch": 2}
+    artifact = build(tmp_path, tiny("sdxl-base"), variant, components=["text_encoder_2"])
+    assert "GatherND" not in {node.op_type for node in graph_of(artifact, "text_encoder_2").graph.node}

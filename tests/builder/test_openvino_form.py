@@ -1,10 +1,12 @@
 """Our IR has the form that Intel's tools expect."""
 
+import json
 from xml.etree import ElementTree
 
 import openvino
 import pytest
 
+import publisher
 from tests.building import build
 from tests.bundles import read_tree
 from tests.drawing import built
@@ -66,3 +68,9 @@ def test_a_tokenizers_ir_is_the_same_each_time_and_names_no_place(tiny, family, 
     for path in ("tokenizer/openvino_tokenizer.xml", "tokenizer/openvino_tokenizer.bin"):
         assert first[path] == second[path]
         assert b"/tmp" not in first[path]
+
+
+def test_the_safety_checker_runs_though_the_index_does_not_list_it(tiny):
+    artifact = built(tiny("sd15"), **IR)
+    assert json.loads((artifact / "model_index.json").read_text())["safety_checker"] == [None, None]
+    assert publisher.load_pipeline(artifact)("a cat", num_inference_steps=2).nsfw_content_detected == [False]

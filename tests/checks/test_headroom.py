@@ -70,3 +70,19 @@ def test_a_vae_that_overflows_only_in_large_pictures_is_widened(tiny, tmp_path):
     _, large, record = peak_at_512()
     assert large < FP16_MAX / 4
     assert f"{block}.norm2" in record["safeguards"][-1] and record["check"]["projected_side"] == 2048
+
+
+def test_a_norm_is_widened_only_where_the_kernel_keeps_its_variance_in_fp16(tiny, tmp_path):
+    def enlarge(tensors):
+        next(each for name, each in tensors.items() if "position_embedding" in name)[:, 3] = 3000
+
+    source, kept = (
+        changed_copy(tiny("sd15"), tmp_path / "source", "text_encoder/model.safetensors", enlarge),
+        {},
+    )
+    for target in ("cuda", "directml", "webgpu"):
+        artifact = build(
+            tmp_path, source, {"target": target, "precision": "fp16"}, components=["text_encoder"]
+        )
+        kept[target] = " ".join(manifest_of(artifact)["components"]["text_encoder"]["safeguards"])
+    assert "Kept in fp32" in kept["cuda"] and "layer_norm" in kept["directml"] and not kept["webgpu"]

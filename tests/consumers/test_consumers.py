@@ -238,3 +238,13 @@ def test_the_cards_snippet_draws_our_picture_from_4_bit_weights(
     (expected,) = draw(publisher.load_pipeline(folder), prompt=prompt, num_inference_steps=None)
     with Image.open(tmp_path / "picture.png") as picture:
         assert psnr(picture, expected) > SAME_IN_FP16
+
+
+def test_the_cards_intel_snippet_with_fixed_shapes(tiny, in_their_environment, tmp_path):
+    folder = publish(
+        tiny("sd15"), {"v": IR | {"size": "72x88", "batch": 1}}, tmp_path, sampling={"steps": 2}
+    )["v"]
+    ((_, code),) = snippets((folder / "README.md").read_text("utf-8"), "With optimum-intel")
+    in_their_environment("-c", code, venv=".venv-intel")
+    with Image.open(tmp_path / "picture.png") as picture:
+        assert picture.size == (72, 88)

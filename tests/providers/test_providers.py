@@ -89,7 +89,9 @@ def test_a_controlnet_passes_on_the_real_provider(tiny, controlnet, tmp_path, ta
     require_native_checks(tmp_path, tiny(family), target, [{"precision": "fp16"}], controlnets=controlnets)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="these providers are set up for Linux")
+@pytest.mark.skipif(
+    sys.platform != "linux" or bool(INSTALLED), reason="`make test-slow` sets these up on Linux"
+)
 @pytest.mark.parametrize("packages", [".venv-openvino-plugin", ".venv-openvino"])
 def test_openvinos_plugin_and_its_older_wheel_draw_and_list_their_devices(tiny, tmp_path, packages):
     def run(*arguments):
