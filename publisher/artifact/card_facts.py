@@ -65,7 +65,7 @@ class RowFacts:
 
     @property
     def is_plugin(self) -> bool:
-        return self.target.is_plugin
+        return self.target.is_plugin and not self.is_ir
 
     @property
     def package(self) -> str:
