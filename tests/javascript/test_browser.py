@@ -146,7 +146,7 @@ def test_it_says_why_it_cannot_draw(tiny, page, tmp_path):
 
 
 def test_the_cards_snippet(tiny, hub, page, tmp_path):
-    variants = {"v": WEBGPU | {"shard_size": "200kB"}}
+    variants = {"v": WEBGPU | {"shard_size": "200kB", "size": 32}}
     publisher.publish(
         [write_recipe(tmp_path, tiny("vae"), variants)], to="hf://acme", check="none", public=True
     )
@@ -154,4 +154,4 @@ def test_the_cards_snippet(tiny, hub, page, tmp_path):
     assert len(json.loads(code.partition("externalData: ")[2].partition(".map")[0])) > 1
     with page.expect_console_message(lambda message: message.type == "log") as printed:
         page.add_script_tag(type="module", content=code.replace("https://huggingface.co", hub.url))
-    assert printed.value.text == "1x3x512x512"
+    assert printed.value.text == "1x3x32x32"
