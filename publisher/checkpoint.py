@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from publisher.families.components import components_for, network_of, role_of
 from publisher.families.slots import Role
 from publisher.recipe.spec import Sampling
+from publisher.schedulers import is_edm
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -95,6 +97,11 @@ class Checkpoint:
     tokens: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     is_export: bool = False
+
+    @property
+    def is_edm(self) -> bool:
+        """Whether its scheduler gives noise levels in place of timesteps."""
+        return is_edm(json.loads(self.files.get(SCHEDULER_FILE, b"{}")))
 
     @property
     def components(self) -> list[str]:

@@ -11,6 +11,7 @@ import publisher
 
 PROMPT = "a photo of the cat"
 STEPS = 3
+IR = {"target": "openvino", "precision": "fp16", "format": "openvino"}
 # In dB, between 8-bit pictures. Another seed or prompt gives less than 30.
 SAME_IN_FP32, SAME_IN_FP16 = 70, 45
 

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 
 PIPELINES = ("sd15", "sd15-inpaint", "sd21", "sdxl-base", "sdxl-refiner")
 DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
+UNET_FILE = f"unet/{DIFFUSERS_WEIGHTS}"
 
 START, END = "<|startoftext|>", "<|endoftext|>"
 _CHARACTERS = string.punctuation + string.digits + string.ascii_lowercase

@@ -1,16 +1,14 @@
 """Which graphs a variant has, and what each is traced from."""
 
-import json
 from typing import Any
 
-from publisher.checkpoint import SCHEDULER_FILE, Checkpoint
+from publisher.checkpoint import Checkpoint
 from publisher.errors import BuildError
 from publisher.families.components import STEP_ROLES, network_of, recipe_name, role_of
 from publisher.families.slots import QWEN3, T5, Role
 from publisher.networks.kinds import kind_of
 from publisher.precisions import PRECISIONS
 from publisher.recipe.spec import Recipe, Variant
-from publisher.schedulers import is_edm
 from publisher.template import GraphSpec
 
 # These say how a config was saved, and nothing about the network.
@@ -36,7 +34,7 @@ def components_of(recipe: Recipe, variant: Variant, checkpoint: Checkpoint) -> l
 
 def _takes_int64(checkpoint: Checkpoint, variant: Variant, role: Role) -> bool:
     """OpenVINO GenAI gives int64, so IR takes that where it can."""
-    if role in STEP_ROLES and is_edm(json.loads(checkpoint.files.get(SCHEDULER_FILE, b"{}"))):
+    if role in STEP_ROLES and checkpoint.is_edm:
         if variant.int64_inputs:
             raise BuildError(
                 "`int64_inputs` does not fit this model, whose timesteps are noise levels between -2 and 2."

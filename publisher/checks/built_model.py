@@ -17,6 +17,7 @@ from publisher.checks.replay import Recording, ReplayedGraph
 from publisher.checks.runs import EmulatedGraph, unoptimized_graph
 from publisher.runtime.graphs import Graph
 from publisher.runtime.models import Model
+from publisher.runtime.openvino_graphs import read_ir
 from publisher.runtime.sessions import CPU_PROVIDER
 from publisher.runtime.timesteps import ir_with_fractions, onnx_with_fractions
 from publisher.targets.providers import TARGETS
@@ -51,7 +52,7 @@ class BuiltModel(Model):
         if self.brief and self.is_ir:
             types = {port.name: np.dtype(port.dtype) for port in self.inputs_of(name)}
             return OpenVinoLayers(path).sliced(
-                types, ir_with_fractions(path) if self.adds_fractions(name) else None
+                types, ir_with_fractions if self.adds_fractions(name) else read_ir
             )
         if self.is_native and not (self.brief and target.provider == CPU_PROVIDER):
             return super().open_graph(name, traces)

@@ -5,7 +5,7 @@ would stay resident.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -97,8 +97,10 @@ class OpenVinoLayers:
             self._weights, dtype, "r", int(data["offset"]), (int(data["size"]) // dtype.itemsize,)
         )
 
-    def sliced(self, input_types: Mapping[str, np.dtype[Any]], changed: Any = None) -> SlicedGraph:
-        """The graph, on OpenVINO's CPU device. If it is a single slice, `changed` runs in its place."""
+    def sliced(
+        self, input_types: Mapping[str, np.dtype[Any]], read: Callable[[Path], Any] = read_ir
+    ) -> SlicedGraph:
+        """The graph, on OpenVINO's CPU device. If it is a single slice, `read` gives its model."""
         results = {
             layer: _names(layer.get("output_names", "")) or self._names_of(self._reads(layer))
             for layer in self._layers.values()
@@ -136,7 +138,11 @@ class OpenVinoLayers:
         layers, outputs = self._in_order(), [name for names in results.values() for name in names]
         slices = cut([*map(operation, layers)], set(outputs))
         return SlicedGraph(
-            slices, input_types, outputs, open_slice, lambda: OpenVinoGraph(self._path, changed=changed)
+            slices,
+            input_types,
+            outputs,
+            open_slice,
+            lambda: OpenVinoGraph(self._path, changed=read(self._path)),
         )
 
     def _slice(

@@ -4,7 +4,6 @@ Inputs are chained as in a pipeline: the denoiser gets the source's own text sta
 decoder the encoder's latents. Activation ranges are then those of real use. Each kind of network says how.
 """
 
-import json
 from abc import ABC, abstractmethod
 from dataclasses import asdict, replace
 from typing import Any
@@ -15,7 +14,7 @@ import xxhash
 from publisher.arrays import Array, Arrays
 from publisher.build_key import tool_versions
 from publisher.cache import key_of
-from publisher.checkpoint import SCHEDULER_FILE, Checkpoint, Network
+from publisher.checkpoint import Checkpoint, Network
 from publisher.checks.cases import Case
 from publisher.checks.headroom import FreeSize
 from publisher.code_hashes import all_build_code
@@ -24,7 +23,6 @@ from publisher.families.slots import Role
 from publisher.networks.kinds import kind_of, settings_of
 from publisher.networks.probes import CheckInputs, Probe, noise_latents
 from publisher.recipe.spec import CheckLevel
-from publisher.schedulers import is_edm
 from publisher.template import GraphSpec, Template
 
 # The side at which `--check full` runs a network whose config names none.
@@ -38,7 +36,7 @@ class References(ABC):
         self, checkpoint: Checkpoint, spec: GraphSpec, template: Template, level: CheckLevel
     ) -> None:
         self.checkpoint, self.spec, self.template, self.geometry = checkpoint, spec, template, spec.geometry
-        self.is_edm = is_edm(json.loads(checkpoint.files.get(SCHEDULER_FILE, b"{}")))
+        self.is_edm = checkpoint.is_edm
         # An autoencoder's config gives its size in pixels, and a denoiser's in latents.
         scale, stated = spec.geometry.pixels_per_latent, template.config.get("sample_size")
         in_pixels = not stated or spec.role in ("encoder", "decoder")

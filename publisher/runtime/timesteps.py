@@ -5,17 +5,21 @@ copy of the graph in memory.
 """
 
 from pathlib import Path
-from typing import Any
-
-import onnx
+from typing import TYPE_CHECKING, Any
 
 from publisher.runtime.openvino_graphs import import_openvino, read_ir
+
+if TYPE_CHECKING:
+    import onnx
 
 TIMESTEP = "timestep"
 
 
-def onnx_with_fractions(path: Path) -> onnx.ModelProto:
+def onnx_with_fractions(path: Path) -> "onnx.ModelProto":
     """Its weights stay in their files."""
+    # Most variants never need it.
+    import onnx
+
     model = onnx.load(path, "protobuf", load_external_data=False)
     for value in model.graph.input:
         if value.name == TIMESTEP:

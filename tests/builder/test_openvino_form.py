@@ -9,9 +9,7 @@ import pytest
 import publisher
 from tests.building import build
 from tests.bundles import read_tree
-from tests.drawing import built
-
-IR = {"target": "openvino", "precision": "fp16", "format": "openvino"}
+from tests.drawing import IR, built
 
 
 def read(artifact, component):

@@ -15,6 +15,7 @@ from PIL import Image
 import publisher
 from tests import models
 from tests.drawing import (
+    IR,
     PROMPT,
     SAME_IN_FP16,
     SAME_IN_FP32,
@@ -34,7 +35,6 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 PYTHON = "Scripts/python.exe" if os.name == "nt" else "bin/python"
 SIZE = {"width": 88, "height": 72}
-IR = {"target": "openvino", "precision": "fp16", "format": "openvino"}
 
 
 @pytest.fixture

@@ -9,10 +9,9 @@ from PIL import Image
 
 from tests import models
 from tests.building import build
-from tests.drawing import PROMPT, SAME_IN_FP16, STEPS, built, draw, photo, psnr, snippets, torch_pipeline
+from tests.drawing import IR, PROMPT, SAME_IN_FP16, STEPS, built, draw, photo, psnr, snippets, torch_pipeline
 
 pytestmark = pytest.mark.slow
-IR = {"target": "openvino", "precision": "fp16", "format": "openvino"}
 # Left alone, recent CPUs compute in bf16.
 EXACT = {"INFERENCE_PRECISION_HINT": "f32"}
 # For SDXL it swaps the sides in `time_ids`.

@@ -17,9 +17,7 @@ from publisher.runtime.sessions import CPU_PROVIDER
 from publisher.targets.providers import TARGETS
 from tests import models
 from tests.building import build
-from tests.drawing import SAME_IN_FP16, SAME_IN_FP32, built, draw, psnr, torch_pipeline
-
-IR = {"target": "openvino", "precision": "fp16", "format": "openvino"}
+from tests.drawing import IR, SAME_IN_FP16, SAME_IN_FP32, built, draw, psnr, torch_pipeline
 
 
 @pytest.fixture
