@@ -1,5 +1,6 @@
-"""What fp16 and int8 do to photographs on the two real VAEs, as PSNR from our fp32 graphs."""
+"""What fp16, bf16 and int8 do to photographs on the two real VAEs, as PSNR from our fp32 graphs."""
 
+import filecmp
 import tempfile
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from PIL import Image
 
 import publisher
 from benchmarks.recipes import write_recipe
+from publisher.cache import cache_root
 from publisher.checks.gate import psnr
 from publisher.checks.runs import EmulatedGraph, native_graph
 from publisher.recipe.loader import load_recipe
@@ -19,6 +21,7 @@ VARIANTS = {
     "fp32": {"precision": "fp32"},
     "fp16": {"precision": "fp16", "target": "cuda"},
     "int8": {"precision": "int8", "precisions": {"vae_decoder": "int8"}},
+    "bf16": {"precisions": {"vae_decoder": "bf16"}, "target": "openvino", "format": "openvino"},
 }
 
 
@@ -27,14 +30,23 @@ def photograph(name: str) -> np.ndarray:
     return np.ascontiguousarray(np.float32(picture).transpose(2, 0, 1)[None] / 127.5 - 1)
 
 
+def onnx_of(component: Path) -> Path:
+    """For OpenVINO IR, the graph in the cache that it was converted from."""
+    if (component / "model.onnx").exists():
+        return component / "model.onnx"
+    weights = component / "openvino_model.bin"
+    cached = cache_root().glob(f"components/*/{weights.name}")
+    return next(each for each in cached if filecmp.cmp(each, weights, shallow=False)).with_name("model.onnx")
+
+
 def measure(name: str, folder: Path) -> None:
     shipped = load_recipe(Path(f"recipes/{name}.yaml"))
     source = {"repo": shipped.source.repo, "revision": shipped.source.revision}
     built = publisher.build(write_recipe(folder, source, VARIANTS), folder / name, check="none")
 
     def function(tag: str, half: str, takes: str, gives: str):
-        path = built[tag] / half / "model.onnx"
-        graph = EmulatedGraph(path) if tag == "fp16" else native_graph(path, TARGETS["cpu"])
+        path = onnx_of(built[tag] / half)
+        graph = EmulatedGraph(path) if tag in ("fp16", "bf16") else native_graph(path, TARGETS["cpu"])
         return lambda array: graph({takes: array})[gives]
 
     encode = {tag: function(tag, "vae_encoder", "sample", "latent_sample") for tag in ("fp32", "fp16")}
@@ -45,6 +57,7 @@ def measure(name: str, folder: Path) -> None:
         pictures = {
             "fp16 decode": decode["fp16"](latents),
             "fp16 encode and decode": decode["fp16"](encode["fp16"](photograph(title))),
+            "bf16 decode": decode["bf16"](latents),
             "int8 decode": decode["int8"](latents),
         }
         print(

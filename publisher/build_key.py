@@ -74,7 +74,8 @@ def key_parts(
     """All that the key is made from. The check level counts because a check can move modules to fp32."""
     variant = recipe.variants[tag]
     usual = PRECISIONS[variant.precision].fallback or "fp32"
-    precisions = sorted({"fp32", usual, variant.precision, *variant.precisions.values()})
+    narrowed = ["bf16"] if variant.format == "openvino" else []
+    precisions = sorted({"fp32", usual, *narrowed, variant.precision, *variant.precisions.values()})
     families = [FAMILIES[name] for name in source_parts if name in FAMILIES]
     data: list[object] = [TARGETS[variant.target], *map(PRECISIONS.get, precisions), *families]
     if variant.weights:

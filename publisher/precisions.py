@@ -8,6 +8,8 @@ from publisher.families.slots import Role
 
 # The most that a graph or a pipeline may err when nothing in it is rounded. More than this is a fault.
 FAULT_LIMIT = 1e-4
+# In dB. A decoder is made narrower unasked only if its pictures stay this near the source's.
+LEAST_DECODER_PSNR = 45
 
 
 @dataclass(frozen=True)

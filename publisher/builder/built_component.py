@@ -11,7 +11,7 @@ from publisher.checkpoint import SCHEDULER_FILE
 from publisher.code_hashes import all_build_code
 from publisher.errors import CheckError, Fault
 from publisher.families.components import network_of
-from publisher.precisions import PRECISIONS
+from publisher.precisions import LEAST_DECODER_PSNR, PRECISIONS
 from publisher.quantization import layer_choice
 from publisher.recipe.spec import EVERY_MODULE
 from publisher.template import GraphSpec
@@ -75,7 +75,9 @@ def _make_quantized(build: VariantBuild, specs: Sequence[GraphSpec]) -> list[Bui
         build.checkpoint.files.get(SCHEDULER_FILE, b"").hex(),
         build.checkpoint.sampling.given(),
     )
-    key = key_of("calibration", [each.key for each in references], prompts, scheduler, sampling)
+    key = key_of(
+        "calibration", [each.key for each in references], specs[0].target, prompts, scheduler, sampling
+    )
     calibration = memos.memoized("references", key, layer_choice.Calibration, measure, build.is_stale)
     for budget in layer_choice.ERROR_BUDGETS:
         chosen, sentences = zip(
@@ -129,3 +131,15 @@ def make_components(build: VariantBuild, specs: Sequence[GraphSpec]) -> dict[str
     made = (_make_in_blocks if first.weights else make)(build, specs)
     kept = [f"Kept in fp32 by the recipe: {_listed(first.keep_fp32)}."] if first.keep_fp32 else []
     return {each.graph.spec.component: replace(each, safeguards=kept + each.safeguards) for each in made}
+
+
+def make_narrow_decoder(build: VariantBuild, spec: GraphSpec) -> dict[str, BuiltComponent] | None:
+    """As `make_components`, or None if the decoder's pictures would be visibly other than the source's."""
+    try:
+        made = make_components(build, [spec])
+    except Fault:
+        raise
+    except CheckError:
+        return None
+    check = made[spec.component].check
+    return made if check and (check.psnr or 0) >= LEAST_DECODER_PSNR else None

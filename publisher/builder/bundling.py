@@ -9,10 +9,16 @@ from publisher.artifact.bundle import Bundle
 from publisher.artifact.checksums import digest_of, entry_of
 from publisher.artifact.manifest import LICENSE_FIELDS, Lineage, Manifest, SamplingRecord, VariantRecord
 from publisher.build_key import build_key, tools_for
-from publisher.builder.built_component import make_components
+from publisher.builder.built_component import BuiltComponent, make_components, make_narrow_decoder
 from publisher.builder.converted_tokenizers import converted_tokenizers
 from publisher.builder.pipeline_files import component_config, left_out, pipeline_files
-from publisher.builder.specs import components_of, graph_spec, require_what_is_asked, sharing_weights
+from publisher.builder.specs import (
+    components_of,
+    graph_spec,
+    require_what_is_asked,
+    sharing_weights,
+    with_narrower_decoder,
+)
 from publisher.builder.store import ComponentStore
 from publisher.builder.variant_build import VariantBuild
 from publisher.cache import Staleness
@@ -69,11 +75,14 @@ class Bundler:
         )
         specs = [graph_spec(checkpoint, variant, name) for name in names]
         require_what_is_asked(variant, specs)
-        made = {
-            name: each
-            for group in sharing_weights(specs)
-            for name, each in make_components(build, group).items()
-        }
+        made: dict[str, BuiltComponent] = {}
+        # Only the checks can tell whether a decoder bears that.
+        narrower = with_narrower_decoder(variant) if check != "none" and build_type is VariantBuild else None
+        for group in sharing_weights(specs):
+            narrow = None
+            if narrower and group[0].role == "decoder":
+                narrow = make_narrow_decoder(build, graph_spec(checkpoint, narrower, group[0].component))
+            made |= narrow or make_components(build, group)
         components, graphs = {name: made[name] for name in names}, {name: made[name].graph for name in names}
 
         small = pipeline_files(checkpoint, components, as_openvino)

@@ -19,7 +19,7 @@ from publisher.code_hashes import all_build_code
 from publisher.errors import CheckError, PublisherError
 from publisher.families.components import control_names, role_of, with_role
 from publisher.families.family import Task
-from publisher.precisions import Precision, coarsest, picture_limits
+from publisher.precisions import PRECISIONS, Precision, picture_limits
 from publisher.targets.providers import TARGETS
 
 
@@ -37,7 +37,8 @@ def coarsest_precision(manifest: Manifest) -> Precision:
     # Pictures are drawn with a provider's usual options, under which CUDA multiplies fp32 with fp16's digits.
     if variant.precision == "fp16" or (target.exact_options and gate.runs_natively(target, converted=False)):
         used.add("fp16")
-    return picture_limits(coarsest(used), (record.weights for record in manifest.components.values()))
+    loosest = min((PRECISIONS[name] for name in used), key=lambda precision: precision.least_psnr)
+    return picture_limits(loosest, (record.weights for record in manifest.components.values()))
 
 
 def source_key(build: VariantBuild, manifest: Manifest) -> str:

@@ -1,7 +1,7 @@
-"""Gives an fp16 graph the form that Intel's tools expect: fp32 operators on weights that are stored in fp16.
+"""Gives a graph of 16 bits the form that Intel's tools expect: fp32 operators on weights stored in 16 bits.
 
-A CPU then maps the weights and converts none. A GPU or an NPU narrows the operators again by itself, so
-those that the graph had in fp32 are marked to stay so.
+A CPU then maps the weights and converts none. A device narrows the operators again by itself, so those that
+the graph had in fp32 are marked to stay so.
 """
 
 from collections.abc import Collection
@@ -10,7 +10,7 @@ from typing import Any
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from publisher.runtime.openvino_graphs import import_openvino
+from publisher.runtime.openvino_graphs import ASKS_FOR_BF16, import_openvino
 
 _NOT_ARITHMETIC = ("Constant", "Convert", "Parameter", "Result")
 # The chain that turns codes into a matrix. OpenVINO fuses it into the product, in the type that it has.
@@ -33,23 +33,23 @@ def _stored_nodes(nodes: list[Any]) -> set[str]:
 
 
 def widen_operators(model: Any) -> list[Any]:
-    """Make all the model's arithmetic fp32. Gives the nodes that were so before, if any other was fp16."""
+    """Make all the model's arithmetic fp32. Gives the nodes that were so before, if others were not."""
     openvino = import_openvino()
-    half, single = openvino.Type.f16, openvino.Type.f32
+    narrow, single = (openvino.Type.f16, openvino.Type.bf16), openvino.Type.f32
     nodes = model.get_ordered_ops()
     stored = _stored_nodes(nodes)
     computed = [node for node in nodes if node.get_name() not in stored]
     arithmetic = [node for node in computed if node.get_type_name() not in _NOT_ARITHMETIC]
     types = [node.get_output_element_type(0) for node in arithmetic]
     kept = [node for node, each in zip(arithmetic, types, strict=True) if each == single]
-    for node in (node for node in nodes if node.get_name() in stored and node.get_element_type() == half):
+    for node in (node for node in nodes if node.get_name() in stored and node.get_element_type() in narrow):
         readers = node.output(0).get_target_inputs()
         # It drops out of the model if nothing reads it.
         widened = openvino.opset13.convert(node, single)
         for reader in (each for each in readers if each.get_node().get_name() not in stored):
             reader.replace_source_output(widened.output(0))
     conversions = [node for node in computed if node.get_type_name() == "Convert"]
-    for node in (node for node in conversions if node.get_element_type() == half):
+    for node in (node for node in conversions if node.get_element_type() in narrow):
         node.set_destination_type(single)
     model.validate_nodes_and_infer_types()
     for node in (node for node in conversions if node.get_input_element_type(0) == node.get_element_type()):
@@ -57,7 +57,9 @@ def widen_operators(model: Any) -> list[Any]:
             reader.replace_source_output(node.input_value(0))
         # An output's name may be this node's.
         node.input_value(0).add_names(node.output(0).get_names())
-    return kept if half in types else []
+    if openvino.Type.bf16 in types:
+        model.set_rt_info("1", list(ASKS_FOR_BF16))
+    return kept if any(each in narrow for each in types) else []
 
 
 def _mark(layer: Element, attribute: str) -> None:
@@ -73,7 +75,10 @@ def mark_precisions(xml: Path, kept_in_fp32: Collection[str]) -> None:
     layers = {layer.attrib["id"]: layer for layer in tree.iterfind("layers/layer")}
     for edge in tree.iterfind("edges/edge"):
         source, reader = (layers[edge.attrib[end]] for end in ("from-layer", "to-layer"))
-        is_weight = source.get("type") == "Const" and source.find("data[@element_type='f16']") is not None
+        is_weight = source.get("type") == "Const" and source.findall("data")[0].get("element_type") in (
+            "f16",
+            "bf16",
+        )
         if is_weight and reader.get("type") == "Convert":
             _mark(reader, "decompression")
     for layer in layers.values():

@@ -5,7 +5,7 @@ from typing import Any
 from publisher.checkpoint import Checkpoint
 from publisher.errors import BuildError
 from publisher.families.components import STEP_ROLES, network_of, recipe_name, role_of
-from publisher.families.slots import QWEN3, T5, Role
+from publisher.families.slots import QWEN3, T5, VAE, Role
 from publisher.networks.kinds import kind_of
 from publisher.precisions import PRECISIONS
 from publisher.recipe.spec import Recipe, Variant
@@ -13,6 +13,7 @@ from publisher.template import GraphSpec
 
 # These say how a config was saved, and nothing about the network.
 _BOOKKEEPING = {"architectures", "dtype", "torch_dtype", "transformers_version"}
+_DECODER = VAE.components["decoder"]
 
 
 def _without_bookkeeping(config: dict[str, Any]) -> dict[str, Any]:
@@ -45,9 +46,13 @@ def _takes_int64(checkpoint: Checkpoint, variant: Variant, role: Role) -> bool:
 
 def _precision(variant: Variant, component: str, class_name: str) -> str:
     asked, possible = PRECISIONS[variant.precision_of(component)], kind_of(class_name).fields.precisions
+    is_named, role = recipe_name(component) in variant.precisions, role_of(component)
+    # Unlike ONNX, OpenVINO has convolutions in bf16. `with_narrower_decoder` decides for an unnamed decoder.
+    if variant.format == "openvino" and (role in STEP_ROLES or (role == "decoder" and is_named)):
+        possible = tuple(dict.fromkeys([*possible, "bf16"]))
     if asked.name in possible:
         return asked.name
-    if asked.fallback and recipe_name(component) not in variant.precisions:
+    if asked.fallback and not is_named:
         return asked.fallback
     advice = " For weights of 8 bits, use `weights: int8`." if asked.is_calibrated else ""
     raise BuildError(
@@ -66,14 +71,22 @@ def require_what_is_asked(variant: Variant, specs: list[GraphSpec]) -> None:
         )
     if own.fallback and all(spec.precision != own.name for spec in specs):
         raise BuildError(
-            f"`precision: {own.name}` is for transformers, T5 and Qwen3, and this variant would have nothing "
-            f"in {own.name}. Use {own.fallback}."
+            f"`precision: {own.name}` is for transformers, T5 and Qwen3, and for UNets as OpenVINO IR. "
+            f"This variant would have nothing in {own.name}. Use {own.fallback}."
         )
     if variant.weights and not any(spec.weights for spec in specs):
         raise BuildError(
             "`weights` reaches none of this variant's components. Name those that it is for, as in "
             f"`weights: {{{recipe_name(specs[0].component)}: int8}}`."
         )
+
+
+def with_narrower_decoder(variant: Variant) -> Variant | None:
+    """The same with a decoder in bf16, for IR that trades accuracy for speed and names no decoder."""
+    is_open = variant.format == "openvino" and _DECODER not in variant.precisions and not variant.weights
+    if not is_open or variant.precision not in ("bf16", "int8"):
+        return None
+    return variant.model_copy(update={"precisions": variant.precisions | {_DECODER: "bf16"}})
 
 
 def graph_spec(checkpoint: Checkpoint, variant: Variant, component: str) -> GraphSpec:

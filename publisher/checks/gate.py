@@ -20,7 +20,7 @@ from publisher.checks.unrounded import Unrounded, run_unrounded
 from publisher.errors import CheckError, Fault
 from publisher.inspection.reports import inspect_model
 from publisher.precisions import PRECISIONS, WeightFormat, coarsest
-from publisher.runtime.openvino_graphs import import_openvino
+from publisher.runtime.openvino_graphs import cpu_has_bf16, import_openvino
 from publisher.runtime.sessions import (
     CPU_PROVIDER,
     ProviderError,
@@ -189,18 +189,19 @@ def check(subject: CheckedGraph, cases: Sequence[Case]) -> CheckResult:
     try:
         if subject.unrounded:
             unrounded = _unrounded_error(subject, subject.unrounded)
-        if PRECISIONS[subject.precision].arithmetic != "fp32" or subject.converted or not native:
+        if PRECISIONS[subject.precision].arithmetic != "fp32" or not native:
             results, ranges = _run_emulated(subject, cases)
             error = _compare(subject, cases, results, "the CPU", held_to.name)
         if native:
-            provider = subject.target.provider
+            name = "OpenVINO CPU" if subject.converted else subject.target.provider
+            own = _run_natively(subject, cases)
+            own_error = _compare(subject, cases, own, name, held_to.name)
+            # Such a CPU has just computed in fp32, so the emulation's figures are the ones to report.
+            native = not (subject.converted and subject.precision == "bf16" and not cpu_has_bf16())
+        if native:
+            provider, results, error = name, own, own_error
             if subject.converted:
-                provider, runtime = (
-                    "OpenVINO CPU",
-                    f"openvino {import_openvino().__version__.partition('-')[0]}",
-                )
-            results = _run_natively(subject, cases)
-            error = _compare(subject, cases, results, provider, held_to.name)
+                runtime = f"openvino {import_openvino().__version__.partition('-')[0]}"
     except ProviderError as failure:
         raise CheckError(f"{subject.name} failed its check: {failure}") from failure
     pictures = [

@@ -19,6 +19,7 @@ from publisher.arrays import Arrays
 from publisher.checks.slices import Operation, Slice, SlicedGraph, cut, elements_for_codes
 from publisher.runtime.graphs import Graph
 from publisher.runtime.openvino_graphs import OpenVinoGraph, import_openvino, read_ir
+from publisher.weights.moving import BF16
 
 
 def _names(text: str) -> list[str]:
@@ -93,6 +94,8 @@ class OpenVinoLayers:
         data = _data(constant)
         element = getattr(import_openvino().Type, data["element_type"])
         dtype = np.dtype(element.to_dtype() if element.bitwidth >= 8 else np.uint8)
+        # OpenVINO gives numpy's fp16 for that.
+        dtype = BF16 if data["element_type"] == "bf16" else dtype
         return np.memmap(
             self._weights, dtype, "r", int(data["offset"]), (int(data["size"]) // dtype.itemsize,)
         )

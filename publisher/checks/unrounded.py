@@ -24,8 +24,9 @@ from publisher.checks.openvino_slices import OpenVinoLayers
 from publisher.checks.runs import cpu_session, expose
 from publisher.checks.stored_blocks import StoredBlocks
 from publisher.errors import CheckError
-from publisher.graph.emitter import FP32, NARROW_FLOATS, Emitter, dtype_of, replace
+from publisher.graph.emitter import FP32, NARROW_FLOATS, Emitter, dtype_of, replace, sizes_of
 from publisher.graph.passes.expansion import ExpansionPass
+from publisher.graph.passes.rewriting import inputs_of
 from publisher.runtime.graphs import Graph
 from publisher.template import Template
 from publisher.weights.evaluation import evaluate
@@ -98,7 +99,11 @@ def _dequantize(graph: ir.Graph) -> None:
     emit = Emitter(graph)
     for node in graph:
         with emit.before(node):
-            if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+            if node.op_type == "DequantizeLinear" and node.attributes.get_int("axis") is not None:
+                codes, step = inputs_of(node)
+                trailing = len(sizes_of(codes)) - 1 - node.attributes.get_int("axis", 0)
+                result = emit.op("Mul", codes, emit.op("Reshape", step, emit.ints(-1, *[1] * trailing)))
+            elif node.op_type in ("QuantizeLinear", "DequantizeLinear"):
                 result = emit.op("Identity", node.inputs[0])
             elif node.op_type == "QLinearConv":
                 x, x_step, _, kernel, steps, _, _, _, *bias = node.inputs

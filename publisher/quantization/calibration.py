@@ -21,6 +21,8 @@ from publisher.errors import BuildError
 from publisher.networks.probes import Probe, noise
 from publisher.quantization.layer_choice import Calibration, MeasuredLayer, grid_for
 from publisher.runtime.scheduling import make_scheduler, step
+from publisher.targets.providers import TARGETS
+from publisher.targets.target import Target
 from publisher.template import ActivationGrids
 from publisher.weights.int8_grid import in_steps, int8_steps
 
@@ -84,26 +86,36 @@ def _rounded(x: torch.Tensor, grid: tuple[float, int]) -> torch.Tensor:
     return torch.fake_quantize_per_tensor_affine(x, *grid, 0, 255)
 
 
-def _quantized_output(layer: Any, x: torch.Tensor, grids: ActivationGrids | None) -> torch.Tensor:
-    """With no grids the layer runs as matrix products, which take their range at run time."""
+def _is_upsampler(name: str, target: Target) -> bool:
+    """Whether the graph has this convolution as matrix products on a quarter of the pixels."""
+    return target.enlarges_last and ".upsamplers." in name
+
+
+def _quantized_output(
+    layer: Any, name: str, x: torch.Tensor, grids: ActivationGrids, target: Target
+) -> torch.Tensor:
+    """onnxruntime's int8 products take their range at run time, and its convolutions round their result."""
+    is_linear = isinstance(layer, torch.nn.Linear)
+    is_product = is_linear or _is_upsampler(name, target) or layer.kernel_size == layer.stride == (1, 1)
     weight = layer.weight.movedim(1, -1)
-    matrix = weight.flatten(1) if grids else weight.flatten(0, -2)
-    steps = int8_steps(matrix.numpy())
-    rounded = torch.from_numpy(in_steps(matrix.numpy(), steps) * steps[:, None])
+    matrix = (weight.flatten(0, -2) if is_product else weight.flatten(1)).numpy()
+    steps = int8_steps(matrix)
+    rounded = torch.from_numpy(in_steps(matrix, steps)).mul_(torch.from_numpy(steps[:, None]))
     kernel = rounded.reshape(weight.shape).movedim(-1, 1)
-    x = _rounded(x, grids.input if grids else grid_for(float(x.min()), float(x.max())))
-    if isinstance(layer, torch.nn.Linear):
+    has_own_range = is_product and target.has_int8_operators
+    x = _rounded(x, grid_for(float(x.min()), float(x.max())) if has_own_range else grids.input)
+    if is_linear:
         return torch.nn.functional.linear(x, kernel, layer.bias)
     convolved = torch.nn.functional.conv2d(
         x, kernel, layer.bias, layer.stride, layer.padding, layer.dilation, layer.groups
     )
-    return _rounded(convolved, grids.output) if grids else convolved
+    return _rounded(convolved, grids.output) if target.has_int8_operators and not is_product else convolved
 
 
 def _effects(
-    run: Run, layers: dict[Any, str], grids: dict[str, ActivationGrids], inputs: Arrays
+    run: Run, layers: dict[Any, str], grids: dict[str, ActivationGrids], inputs: Arrays, target: Target
 ) -> dict[str, MeasuredLayer]:
-    """Every layer's squared relative effect on the output, from one backward pass.
+    """Every layer's squared relative effect on the worst image's output, from one backward pass.
 
     For a random direction v, the square of v's product with a change of the output is on average that
     change's squared norm; and a layer's rounding noise times its gradient is that product.
@@ -111,20 +123,19 @@ def _effects(
     found: dict[str, MeasuredLayer] = {}
 
     def watch(layer: Any, arguments: tuple[torch.Tensor], output: torch.Tensor) -> None:
-        name, linear = layers[layer], isinstance(layer, torch.nn.Linear)
-        # The graph has an upsampler's convolution as matrix products on a quarter of the pixels.
-        upsampler = ".upsamplers." in name
+        name, channels = layers[layer], -1 if isinstance(layer, torch.nn.Linear) else 1
         with torch.no_grad():
-            fixed = (
-                None if linear or upsampler or layer.kernel_size == layer.stride == (1, 1) else grids[name]
+            # It is kept until the backward pass, and noise needs few digits.
+            difference = (
+                _quantized_output(layer, name, arguments[0], grids[name], target).sub_(output).bfloat16()
             )
-            difference = _quantized_output(layer, arguments[0], fixed) - output
-        work = output.numel() * layer.weight[0].numel() // (4 if upsampler else 1)
+        work = output[0].numel() * layer.weight[0].numel() // (4 if _is_upsampler(name, target) else 1)
 
         def weigh(gradient: torch.Tensor) -> None:
             # Channels round independently, so squaring them one by one gives a steadier mean.
-            products = (gradient * difference).movedim(-1 if linear else 1, 0).flatten(1).sum(1)
-            found[name] = MeasuredLayer(grids=grids[name], effect=float(products.square().sum()), work=work)
+            products = (gradient * difference).movedim(channels, 1).unsqueeze(-1).flatten(2).sum(2)
+            effect = float(products.square().sum(1).max())
+            found[name] = MeasuredLayer(grids=grids[name], effect=effect, work=work)
 
         output.requires_grad_().register_hook(weigh)  # type: ignore[no-untyped-call]
 
@@ -132,7 +143,8 @@ def _effects(
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(watch, prepend=True))
         output = run(inputs)
-        output.backward(torch.from_numpy(noise(*output.shape, 1)[..., 0]) / output.detach().norm())  # type: ignore[no-untyped-call]
+        norms = torch.linalg.vector_norm(output.detach(), dim=tuple(range(1, output.ndim)), keepdim=True)
+        output.backward(torch.from_numpy(noise(*output.shape, 1)[..., 0]) / norms)  # type: ignore[no-untyped-call]
     return found
 
 
@@ -142,22 +154,23 @@ def _run(module: Any, references: References, inputs: Arrays) -> torch.Tensor:
     return outputs[references.check_inputs(component).measured or next(iter(outputs))]
 
 
-def _sample_inputs(run: Run, references: References, prompts: tuple[str, ...]) -> list[Arrays]:
-    """Run the network as it is used, and give a few of the inputs that it had, one image each."""
+def _sample_inputs(run: Run, references: References, prompts: tuple[str, ...]) -> Arrays:
+    """Run the network as it is used, and give a few of the inputs that it had as one batch."""
     component, side = references.spec.component, min(LARGEST_SIDE, references.native_side)
     prompts = (*prompts, references.checkpoint.sampling.negative_prompt or "")
     probe = Probe(len(prompts), side, side, references.geometry.prompt_length, prompts=prompts)
     if conditioning := references.check_inputs(component).conditioning:
         steps = list(_denoise(run, references, conditioning(references, component, probe), probe))
-        return [steps[0], steps[len(steps) // 2], steps[-1]]
+        chosen = (steps[0], steps[len(steps) // 2], steps[-1])
+        return {name: np.concatenate([each[name] for each in chosen]) for name in chosen[0]}
     inputs = references.inputs(component, probe)
     run(inputs)
-    return [{name: array[:1] for name, array in inputs.items()}]
+    return {name: array[:1] for name, array in inputs.items()}
 
 
 def calibrate(graphs: Sequence[References], prompts: tuple[str, ...]) -> Calibration:
     """Measure one network, as each of its graphs that share their weights calls it."""
-    component = graphs[0].spec.component
+    component, target = graphs[0].spec.component, TARGETS[graphs[0].spec.target]
     module = streamed_module(graphs[0].network(component))
     layers = {
         layer: name
@@ -174,11 +187,7 @@ def calibrate(graphs: Sequence[References], prompts: tuple[str, ...]) -> Calibra
     with ExitStack() as hooks, torch.no_grad():
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(note_range))
-        samples = [
-            (run, inputs)
-            for run, each in zip(runs, graphs, strict=True)
-            for inputs in _sample_inputs(run, each, prompts)
-        ]
+        samples = [_sample_inputs(run, each, prompts) for run, each in zip(runs, graphs, strict=True)]
     if not all(math.isfinite(ends.max()) for ends in ranges.values()):
         raise BuildError(f"{component} gives values that are not finite in torch; its weights are damaged.")
 
@@ -189,7 +198,7 @@ def calibrate(graphs: Sequence[References], prompts: tuple[str, ...]) -> Calibra
         )
         for name, ends in ranges.items()
     }
-    measured = [_effects(run, layers, grids, sample) for run, sample in samples]
+    measured = [_effects(run, layers, grids, each, target) for run, each in zip(runs, samples, strict=True)]
     return Calibration(
         layers={
             name: layer.model_copy(update={"effect": max(each[name].effect for each in measured)})

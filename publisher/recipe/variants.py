@@ -115,6 +115,8 @@ def _unsupported(variant: spec.Variant) -> Iterator[PlacedProblem]:
             others = ", ".join(name for name, other in TARGETS.items() if precision in other.precisions)
             taken = " or ".join(target.precisions)
             yield place, f"the {target.name} target takes {taken}; {precision} is for: {others}."
+        elif precision == "bf16" and target.name == "openvino" and variant.format != "openvino":
+            yield place, "on the openvino target, bf16 needs `format: openvino`."
     if variant.weights:
         yield from _unsupported_weights(variant)
     if variant.format == "openvino" and variant.target != "openvino":

@@ -144,7 +144,8 @@ class Model:
             device=str(self._openvino_device),
             profile=bool(traces),
             changed=ir_with_fractions(path) if self.adds_fractions(name) else None,
-            in_fp32=self.manifest.components[name].precision == "fp32",
+            # Only an fp16 graph is known to stay within the range of fp16.
+            in_fp32=self.manifest.components[name].precision != "fp16",
             shapes=shapes,
             engines=engines,
         )

@@ -12,6 +12,9 @@ from publisher.arrays import Arrays
 from publisher.errors import require_extra
 from publisher.runtime.sessions import ProviderError
 
+# The place in an IR's `rt_info` that marks a graph which was checked for arithmetic in bf16.
+ASKS_FOR_BF16 = ("publisher", "bf16")
+
 
 def import_openvino() -> Any:
     require_extra("openvino", "openvino")
@@ -28,6 +31,10 @@ def openvino_core() -> Any:
     while it is still set, and the next Ctrl-C is a segmentation fault.
     """
     return import_openvino().Core()
+
+
+def cpu_has_bf16() -> bool:
+    return "BF16" in openvino_core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
 def usual_device(devices: Sequence[str]) -> str:
@@ -64,10 +71,11 @@ class OpenVinoGraph:
     ) -> None:
         self.model, self.device = model, device
         config: dict[str, Any] = {"PERF_COUNT": profile} | ({"CACHE_DIR": str(engines)} if engines else {})
-        # Left alone, recent CPUs compute in bf16, which changes the picture.
-        if device == "CPU" or (in_fp32 and device.startswith("GPU")):
-            config["INFERENCE_PRECISION_HINT"] = "f32"
         read = read_ir(model) if changed is None else changed
+        # Left alone, recent CPUs compute every graph in bf16, which changes the picture.
+        if device == "CPU" or (in_fp32 and device.startswith("GPU")):
+            in_bf16 = device == "CPU" and read.has_rt_info(list(ASKS_FOR_BF16)) and cpu_has_bf16()
+            config["INFERENCE_PRECISION_HINT"] = "bf16" if in_bf16 else "f32"
         try:
             if shapes:
                 read.reshape({name: list(shape) for name, shape in shapes.items()})

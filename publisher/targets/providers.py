@@ -39,7 +39,9 @@ _CPU = Target(
         **_since("1.16", "MultiHeadAttention AttentionBias"),
         **_since("1.18", "CausalAttention"),
     },
+    has_int8_operators=True,
     enlarges_last=True,
+    shares_guided_attention=True,
     declares_image_shapes=False,
     other_fused=_names(
         f"{_COMMON_FUSED} {_QUANTIZED} FusedConv FusedGemm Gelu GroupQueryAttention MatMulIntegerToFloat "
@@ -178,6 +180,7 @@ _OPENVINO = Target(
     "OpenVINOExecutionProvider",
     "onnxruntime-ep-openvino",
     older_package="onnxruntime-openvino",
+    precisions=("fp32", "fp16", "bf16", "int8"),
     first_onnxruntime="1.23",
     provider_options={"load_config": _openvino_config()},
     engine_options={"load_config": _openvino_config(CACHE_DIR=ENGINE_FOLDER)},

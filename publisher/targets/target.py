@@ -56,8 +56,13 @@ class Target:
     # Attention head sizes that an fp16 kernel gets wrong.
     faulty_heads: Collection[int] = ()
     merges_projections: bool = False
+    # Whether int8 layers are onnxruntime's integer operators. Otherwise they are float ones between a
+    # QuantizeLinear and a DequantizeLinear, which the runtime fuses.
+    has_int8_operators: bool = False
     # Whether arithmetic costs more than moving data, so that upsampling should multiply first.
     enlarges_last: bool = False
+    # Whether a size may depend on the inputs' numbers at no cost, as it does in `GuidanceSharingPass`.
+    shares_guided_attention: bool = False
     # onnxruntime gives values of one declared shape one buffer, which it holds from the first to the last.
     declares_image_shapes: bool = True
     # Whether the fp16 kernels of norms are known to compute in fp32.

@@ -91,7 +91,7 @@ def test_calibration_samples_as_the_model_does(tiny, tmp_path, monkeypatch, fiel
 
     monkeypatch.setattr(calibration, "call", noting)
     build(tmp_path, tiny("sd15"), INT8, check="none", rebuild=True, **PARTS, **fields)
-    assert seen[:-3] == [(timestep, rows) for timestep in timesteps]
+    assert seen[:-1] == [(timestep, rows) for timestep in timesteps]
 
 
 def test_the_negative_prompt_and_the_guidance_reach_the_calibration(tiny, tmp_path):

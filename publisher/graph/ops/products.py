@@ -65,15 +65,16 @@ def convolution(
     order, window = tracer.image_order, [weight.fixed_size(2), weight.fixed_size(3)]
     is_pointwise = (window, stride, padding, groups) == ([1, 1], [1, 1], [0, 0], 1)
     # An int8 product takes its range at run time and leaves its result unrounded; a convolution does neither.
-    if is_pointwise and (order == CHANNELS_LAST or PRECISIONS[tracer.spec.precision].is_calibrated):
+    is_int8 = PRECISIONS[tracer.spec.precision].is_calibrated and tracer.target.has_int8_operators
+    if is_pointwise and (order == CHANNELS_LAST or is_int8):
         matrix = reshape(tracer, weight, weight.shape[:2])
         return linear(tracer, image.permuted(*CHANNELS_LAST), matrix, bias).permuted(0, 3, 1, 2)
     attributes: dict[str, Any] = {"kernel_shape": window, "strides": stride, "pads": padding * 2}
     attributes |= {"dilations": dilation} if dilation != [1, 1] else {}
     attributes |= {"group": groups} if groups != 1 else {}
     dtype = _product_type(tracer, image, weight)
-    # Conv takes bf16 only from opset 22.
-    dtype = FP32 if dtype == BF16 else dtype
+    # ONNX's Conv takes bf16 only from opset 22. OpenVINO's does.
+    dtype = FP32 if dtype == BF16 and not tracer.spec.for_ir else dtype
     value = tracer.op(
         "ms.NhwcConv" if order == CHANNELS_LAST else "Conv",
         tracer.value(image, dtype, order),

@@ -1,4 +1,4 @@
-"""Turns the chosen convolutions and matrix products into their int8 operators."""
+"""Makes the chosen convolutions and matrix products compute in int8."""
 
 from collections.abc import Mapping
 
@@ -17,8 +17,33 @@ def _grid(emit: Emitter, grid: tuple[float, int]) -> tuple[ir.Value, ir.Value]:
     return emit.constant(np.array(grid[0], np.float32)), emit.constant(np.array(grid[1], np.uint8))
 
 
+def _kernel_steps(kernel: Weight) -> Weight:
+    return kernel.transpose(0, 2, 3, 1).reshape(kernel.shape[0], -1).int8_steps()
+
+
+def _matrix_codes(transposed: Weight) -> tuple[Weight, Weight]:
+    """The matrix in whole steps, and the step of each of its columns."""
+    matrix = transposed.transpose(1, 0)
+    steps = matrix.int8_steps()
+    return matrix.in_steps(steps).transpose(1, 0), steps
+
+
+def _round_factors(emit: Emitter, node: ir.Node, weight: Weight, grids: ActivationGrids) -> None:
+    """The node stays a float operator, and its result is not rounded."""
+    if node.op_type == "Conv":
+        steps, axis = _kernel_steps(weight), 0
+        codes = weight.in_steps(steps)
+    else:
+        (codes, steps), axis = _matrix_codes(weight), 1
+    grid = _grid(emit, grids.input)
+    counted = emit.op("QuantizeLinear", node.inputs[0], *grid, dtype=UINT8)
+    stored = emit.weight(codes, INT8), emit.weight(steps, FP32)
+    node.replace_input_with(0, emit.op("DequantizeLinear", counted, *grid, dtype=FP32))
+    node.replace_input_with(1, emit.op("DequantizeLinear", *stored, axis=axis, dtype=FP32))
+
+
 def _convolution(emit: Emitter, node: ir.Node, kernel: Weight, grids: ActivationGrids) -> None:
-    steps = kernel.transpose(0, 2, 3, 1).reshape(kernel.shape[0], -1).int8_steps()
+    steps = _kernel_steps(kernel)
     before, after = _grid(emit, grids.input), _grid(emit, grids.output)
     biases = [bias for value in node.inputs[2:] if (bias := weight_of(value))]
     result = emit.op(
@@ -37,23 +62,21 @@ def _convolution(emit: Emitter, node: ir.Node, kernel: Weight, grids: Activation
 
 def _product(emit: Emitter, node: ir.Node, transposed: Weight) -> None:
     """Its input's range is taken at run time, which costs little and suits any prompt."""
-    matrix = transposed.transpose(1, 0)
-    steps = matrix.int8_steps()
-    inputs = [
-        node.inputs[0],
-        emit.weight(matrix.in_steps(steps).transpose(1, 0), INT8),
-        emit.weight(steps, FP32),
-    ]
+    codes, steps = _matrix_codes(transposed)
+    inputs = [node.inputs[0], emit.weight(codes, INT8), emit.weight(steps, FP32)]
     addition = bias_after(node)
     bias = [None, addition.inputs[1]] if addition else []
     replace(addition or node, [emit.op("ms.DynamicQuantizeMatMul", *inputs, *bias)])
 
 
 class Int8ConversionPass(NodePass):
-    """`layers` has the modules to convert, each with the ranges of its activations."""
+    """`layers` has the modules to convert, each with the ranges of its activations.
 
-    def __init__(self, layers: Mapping[str, ActivationGrids]) -> None:
-        self.layers = layers
+    `as_operators` is the target's `has_int8_operators`.
+    """
+
+    def __init__(self, layers: Mapping[str, ActivationGrids], *, as_operators: bool) -> None:
+        self.layers, self.as_operators = layers, as_operators
 
     def requires(self, model: ir.Model) -> None:
         if any(node.op_type == "NhwcConv" for node in model.graph):
@@ -64,7 +87,9 @@ class Int8ConversionPass(NodePass):
         weight = weight_of(node.inputs[1]) if node.op_type in ("Conv", "MatMul") else None
         if not grids or not weight:
             return False
-        if node.op_type == "Conv":
+        if not self.as_operators:
+            _round_factors(emit, node, weight, grids)
+        elif node.op_type == "Conv":
             _convolution(emit, node, weight, grids)
         else:
             _product(emit, node, weight)

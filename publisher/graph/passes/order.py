@@ -8,6 +8,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
 from publisher.graph.passes.attention_packing import AttentionPackingPass
 from publisher.graph.passes.expansion import ExpansionPass
 from publisher.graph.passes.gated_gelu_fusion import GatedGeluFusionPass
+from publisher.graph.passes.guidance_sharing import GuidanceSharingPass
 from publisher.graph.passes.head_padding import HeadPaddingPass
 from publisher.graph.passes.image_shape_removal import ImageShapeRemovalPass
 from publisher.graph.passes.int8_conversion import Int8ConversionPass
@@ -46,6 +47,9 @@ def passes_for(tracer: Tracer, tensors: list[str]) -> Iterator[ir.passes.PassBas
         yield AttentionPackingPass()
     if target.enlarges_last and tracer.upsampling_groups:
         yield UpsamplingReorderingPass(tracer.upsampling_groups)
+    # A fixed batch is chosen for a graph that has no arithmetic on shapes.
+    if target.shares_guided_attention and tracer.guided_input and not tracer.spec.batch:
+        yield GuidanceSharingPass(tracer.guided_input)
 
     # Then those that take the layers' biases, merge the layers or round them.
     yield RemoveUnusedNodesPass()
@@ -55,7 +59,7 @@ def passes_for(tracer: Tracer, tensors: list[str]) -> Iterator[ir.passes.PassBas
     if target.merges_projections and fused:
         yield ProjectionMergingPass()
     if tracer.spec.quantized:
-        yield Int8ConversionPass(tracer.spec.quantized)
+        yield Int8ConversionPass(tracer.spec.quantized, as_operators=target.has_int8_operators)
 
     # Last, the graph is made fit for its target.
     yield ExpansionPass({*fused, *(["LayerNormalization"] if tracer.opset >= _LAYER_NORM_OPSET else [])})

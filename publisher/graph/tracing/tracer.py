@@ -52,6 +52,7 @@ class Tracer(Emitter):
     - `branches`: for a class of module, which way it goes where it branches on a size that is known only at
       run time. That way must be right for every size.
     - `upsampling_groups`: see `UpsamplingReorderingPass`. With 0 the pass does not run.
+    - `guided_input`: the only input in which the halves of a guided batch differ; see `GuidanceSharingPass`.
     - `has_large_activations`: whether its layer norms may get numbers whose squares pass the end of fp16.
     - `first_onnxruntime`, where the graph needs a later one than its operators do.
     - `safeguards`, sentences for the card.
@@ -68,6 +69,7 @@ class Tracer(Emitter):
         self.image_order = CHANNELS_LAST if "NhwcConv" in self.fused else CHANNELS_FIRST
         self.branches: dict[str, bool] = {}
         self.upsampling_groups = 0
+        self.guided_input: str | None = None
         self.has_large_activations = False
         self.first_onnxruntime = self.target.first_onnxruntime
         self.safeguards: set[str] = set()

@@ -9,7 +9,7 @@ from publisher.graph.tracing.sizes import RunTimeSizes
 from publisher.graph.tracing.trace import Call, Input
 from publisher.networks.controlnet.fields import ControlNetFields
 from publisher.networks.skeleton import TorchNetwork
-from publisher.networks.unet.calls import step_arguments, step_inputs
+from publisher.networks.unet.calls import note_guided_input, step_arguments, step_inputs
 from publisher.networks.unet.fields import residual_shapes
 from publisher.template import GraphSpec
 
@@ -34,4 +34,4 @@ def _control(module: Any, **inputs: Any) -> dict[str, torch.Tensor]:
     return named_residuals(module, inputs["sample"], module(**step_arguments(inputs), return_dict=False))
 
 
-NETWORK = TorchNetwork(calls={"control": Call(_control, _inputs)})
+NETWORK = TorchNetwork(calls={"control": Call(_control, _inputs, note_guided_input)})

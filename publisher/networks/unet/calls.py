@@ -70,7 +70,14 @@ def _denoise_controlled(module: Any, **inputs: Any) -> dict[str, torch.Tensor]:
     )
 
 
+def note_guided_input(tracer: Tracer, module: Any) -> None:
+    """SDXL's first layer reads the prompt already, through its time embedding."""
+    if tracer.spec.geometry.rows_per_picture == 2 and not module.config.addition_embed_type:
+        tracer.guided_input = "encoder_hidden_states"
+
+
 def _prepare(tracer: Tracer, module: Any) -> None:
+    note_guided_input(tracer, module)
     # The UNet asks whether a side is uneven, and if so tells each upsampler its size, which is always right.
     # The upsampler asks whether its image is huge, only to make it contiguous.
     tracer.branches = {"UNet2DConditionModel": True, "Upsample2D": False}

@@ -22,6 +22,8 @@ TIMESTEPS = (999.0, 480.5, 1.0)
 EDM_TIMESTEPS = (1.09375, 0.125, -1.5)
 # What SDXL's pipelines pass: original size, crop, and target size or (the refiner) an aesthetic score.
 _TIME_IDS = {6: (1024, 1024, 0, 0, 1024, 1024), 5: (1024, 1024, 0, 0, 6)}
+# In latents. Encoding a large picture takes as long as the step that it is for, so a small one is tiled.
+_LARGEST_ENCODED_SIDE, _TILE_SIDE = 40, 19
 
 
 def step_probes(spec: GraphSpec, fixed_batch: int | None, native_side: int | None) -> list[Probe]:
@@ -68,7 +70,10 @@ def _scaled_latents(source: Feeder, encoder: str, probe: Probe) -> Array:
         np.array(getattr(vae, f"latents_{name}", None) or usual, np.float32).reshape(-1, 1, 1)
         for name, usual in (("mean", 0), ("std", 1))
     )
-    return np.asarray((source.latents(probe) - mean) / deviation * np.float32(vae.scaling_factor))
+    is_large = max(probe.height, probe.width) > _LARGEST_ENCODED_SIDE
+    latents = source.latents(replace(probe, height=_TILE_SIDE, width=_TILE_SIDE) if is_large else probe)
+    latents = cycled(cycled(latents, probe.height, axis=2), probe.width, axis=3)
+    return np.asarray((latents - mean) / deviation * np.float32(vae.scaling_factor))
 
 
 def denoising_step(source: Feeder, component: str, probe: Probe) -> Arrays:
