@@ -63,7 +63,6 @@ def _features(recipe: Recipe, variant: Variant, check: CheckLevel) -> set[str]:
         "int8": is_calibrated,
         "loras": recipe.loras,
         "openvino": variant.format == "openvino",
-        "samples": recipe.samples and check != "none",
     }
     return {name for name, is_used in used.items() if is_used}
 
@@ -83,7 +82,9 @@ def key_parts(
     return {
         "variant": variant.model_dump(mode="json"),
         "inputs": lineage.model_dump(mode="json"),
-        "settings": recipe.model_dump(mode="json", include={"shard_size", "calibration_prompts", "samples"}),
+        "settings": recipe.model_dump(
+            mode="json", include={"shard_size", "calibration_prompts", "license_file"}
+        ),
         "check": check,
         "tools": tools_for(recipe, tag),
         "code": [
@@ -103,6 +104,12 @@ def build_key(
     """
     parts = sorted(source_parts)
     return "+".join([key_of(key_parts(recipe, tag, lineage, check, parts)), *parts])
+
+
+def samples_key(recipe: Recipe) -> str | None:
+    """A name for what the card's pictures depend on beyond the build key. None if the recipe has none."""
+    asked = [sample.model_dump(mode="json") for sample in recipe.samples]
+    return key_of(asked, code_used(frozenset({"samples"}))) if asked else None
 
 
 def source_parts_of(key: str) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Literal
 
 from publisher import events
 from publisher.artifact.bundle import Bundle
-from publisher.artifact.documents import CARD, MANIFEST, SIGNATURE, documents_of, parse_manifest
+from publisher.artifact.documents import MANIFEST, SIGNATURE, documents_of, parse_manifest
 from publisher.artifact.ledger import NAMESPACE_MARK, Release
 from publisher.artifact.manifest import Manifest
 from publisher.artifact.parallel import Workers, results_of
@@ -26,9 +26,8 @@ from publisher.planner.selection import Recipes, SelectedModel, load_selection
 from publisher.recipe.spec import CheckLevel
 from publisher.registry.branch import settle
 from publisher.registry.comparison import compare_manifests
-from publisher.registry.index import INDEX
 from publisher.registry.interface import LimitError
-from publisher.registry.overview import update_overview
+from publisher.registry.overview import files_on_main
 from publisher.registry.reference import Destination
 from publisher.registry.releases import Offer, describe, release
 from publisher.registry.visibility import may_start_public, require_choice
@@ -198,8 +197,7 @@ def _dry_run(
         source = source_estimate(decisions)
     except (PublisherError, OSError) as error:
         decisions = [
-            Decision(model, one.tag, "fail", str(error)) if one.action == "build" else one
-            for one in decisions
+            Decision(model, one.tag, "fail", str(error)) if one.reads_source else one for one in decisions
         ]
     signed = bool(settings.signer)
     outcomes = [
@@ -207,21 +205,25 @@ def _dry_run(
         for one in decisions
     ]
     try:
-        is_behind = overview and update_overview(
-            model.repository, model.aliases, replace_card=replace_card, dry_run=True
-        )
+        is_behind = overview and model.update_overview(replace_card=replace_card, dry_run=True)
     except (PublisherError, OSError) as error:
         return [*outcomes, Outcome(model.recipe.name, OVERVIEW, "failed", str(error))]
     if is_behind or (overview and any(outcome.status == "planned" for outcome in outcomes)):
         outcomes.append(
-            Outcome(model.recipe.name, OVERVIEW, "planned", "the main branch", files=(CARD, INDEX))
+            Outcome(
+                model.recipe.name,
+                OVERVIEW,
+                "planned",
+                "the main branch",
+                files=files_on_main(model.repository),
+            )
         )
     return outcomes
 
 
 def _carry_out(model: SelectedModel, decisions: list[Decision], settings: _ReleaseSettings) -> list[Outcome]:
-    outcomes = {one.tag: _touch_up(one) for one in decisions if one.action != "build"}
-    builds = {one.tag: one for one in decisions if one.action == "build"}
+    outcomes = {one.tag: _touch_up(one) for one in decisions if not one.reads_source}
+    builds = {one.tag: one for one in decisions if one.reads_source}
     releases: dict[str, Future[Outcome]] = {}
     bundles = _build(model, list(builds.values()), settings)
     # Closing them lets the cache drop their files, so that comes after the last upload.
@@ -252,8 +254,9 @@ def _build(
 
     lineage, tags = decisions[0].lineage, [decision.tag for decision in decisions]
     assert lineage is not None
+    to_redraw = {one.tag: one.head for one in decisions if one.head and one.action == "samples"}
     yield from building.build_bundles(
-        model.recipe, tags, lineage, check=settings.check, rebuild=settings.rebuild
+        model.recipe, tags, lineage, check=settings.check, rebuild=settings.rebuild, to_redraw=to_redraw
     )
 
 
@@ -294,6 +297,8 @@ def _release(decision: Decision, built: Bundle | PublisherError, settings: _Rele
         finish(built, free_disk=settings.free_disk)
     if effect == "withdrawn":
         return _outcome(decision, "unchanged", f"the same files as r{made.number}, which was rolled back")
+    if effect == "same digest" and decision.action == "samples":
+        return _outcome(decision, "updated", decision.reason, made)
     if effect == "same digest":
         return _outcome(decision, "unchanged", f"{decision.reason}; the same files as r{made.number}", made)
     drift = _drift(decision, built.manifest)
@@ -313,7 +318,9 @@ def _offer(decision: Decision, bundle: Bundle, settings: _ReleaseSettings) -> Of
         documents,
         lambda _: bundle.contents,
         signer.identity if signer else None,
-        inputs_of(model, bundle.manifest, decision.lineage, settings.check),
+        decision.head.ledger.inputs
+        if decision.head and decision.action == "samples"
+        else inputs_of(model, manifest, decision.lineage, settings.check),
         _portable_card(model, manifest),
     )
 
@@ -327,7 +334,7 @@ def _drift(decision: Decision, built: Manifest) -> tuple[str, ...]:
 def _refresh_overview(model: SelectedModel, decisions: list[Decision], replace_card: bool) -> list[Outcome]:
     """Also when no variant changed: an alias may have, or an earlier run may have stopped short of this."""
     try:
-        changed = update_overview(model.repository, model.aliases, replace_card=replace_card)
+        changed = model.update_overview(replace_card=replace_card)
     except (PublisherError, OSError) as error:
         return [Outcome(model.recipe.name, OVERVIEW, "failed", str(error))]
     if changed and not any(map(_has_work, decisions)):

@@ -5,8 +5,8 @@ The source's revision seeds the UNet and the precision seeds the VAE; all varian
 
 import os
 
-from publisher.artifact.manifest import LICENSE_FIELDS
-from publisher.build_key import build_key, tools_for
+from publisher.artifact.manifest import STATED_FIELDS
+from publisher.build_key import build_key, samples_key, tools_for
 from publisher.cache import cache_area
 from publisher.errors import CheckError
 from publisher.sources.estimate import SourceEstimate
@@ -29,7 +29,7 @@ def estimate(recipe, lineage):
     return SourceEstimate(dict.fromkeys(COMPONENTS, WEIGHTS_SIZE / 4), 0, ())
 
 
-def build_bundles(recipe, tags, lineage, *, check="quick", rebuild=False):
+def build_bundles(recipe, tags, lineage, *, check="quick", rebuild=False, to_redraw=None):
     for tag in tags:
         built.append(f"{recipe.name}:{tag}")
         variant = recipe.variants[tag]
@@ -41,11 +41,12 @@ def build_bundles(recipe, tags, lineage, *, check="quick", rebuild=False):
             folder=cache_area("components") / f"{recipe.name}-{tag}-{os.getpid()}",
             name=recipe.name,
             tag=tag,
-            **recipe.model_dump(include=LICENSE_FIELDS),
+            **recipe.model_dump(include=STATED_FIELDS),
             build_key=build_key(recipe, tag, lineage, check, ["sd15", "unet"]),
             variant=variant,
             lineage=lineage,
             tools=tools_for(recipe, tag),
             check=check,
+            samples_key=None if check == "none" else samples_key(recipe),
         )
         yield tag, bundle

@@ -8,7 +8,8 @@ import publisher.cli.main
 import publisher.puller.pulling
 import publisher.registry.hub
 import publisher.releaser
-from publisher.artifact.card import render_card, render_overview
+from publisher.artifact.card import render_card
+from publisher.artifact.front_page import FrontPage, frame_of
 from publisher.artifact.summary import Summary
 from publisher.build_key import tool_versions
 from publisher.code_hashes import all_build_code
@@ -24,4 +25,7 @@ load_recipe("recipes/sd15.yaml")
 tool_versions()
 all_build_code()
 render_card(make_bundle().manifest, Card())
-render_overview([Summary.of(make_bundle().manifest)], lambda tag: make_bundle().manifest, None, {})
+_manifest = make_bundle().manifest
+FrontPage([Summary.of(_manifest)], lambda tag: _manifest, None, {}, _manifest.tag).render(
+    frame_of(Card(), _manifest, on_hub=False)
+)

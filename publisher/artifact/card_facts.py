@@ -1,6 +1,7 @@
 """What a card says about one artifact, worked out from its manifest."""
 
 from functools import cached_property
+from typing import Any
 
 from publisher.artifact.card_markdown import TEMPLATES, Markdown, code, link, text
 from publisher.artifact.equal_files import distinct_size
@@ -84,8 +85,12 @@ class RowFacts:
         return describe_precision(self.summary.variant.precision, self.weights)
 
     @property
+    def library(self) -> str:
+        return "openvino" if self.is_ir else "onnx"
+
+    @property
     def tags(self) -> list[str]:
-        return [self.summary.variant.precision, *self.weights, self.target.name]
+        return [self.library, self.summary.variant.precision, *self.weights, self.target.name]
 
     @property
     def shapes(self) -> str:
@@ -257,9 +262,13 @@ class Facts(RowFacts):
 
     @property
     def license_files(self) -> list[str]:
-        return [
-            path for path in self.manifest.files if path.upper().startswith(("LICENSE", "LICENCE", "NOTICE"))
-        ]
+        """Those that came with the source."""
+        paths = (path for path in self.manifest.files if path != self.manifest.license_file)
+        return [path for path in paths if path.upper().startswith(("LICENSE", "LICENCE", "NOTICE"))]
+
+    def address_of(self, path: str) -> str:
+        """Of one of the variant's files, from any page. A folder registry has no addresses."""
+        return f"{_HUB}/{self.repo_id}/resolve/{self.manifest.tag}/{path}" if self.repo_id else path
 
     @property
     def license_link(self) -> str | None:
@@ -273,7 +282,7 @@ class Facts(RowFacts):
         return [(family, name) for family, name in names if name != self.terms.license]
 
     @property
-    def _license_fields(self) -> dict[str, object]:
+    def license_fields(self) -> dict[str, object]:
         """A recipe cannot lift the terms of its family's own licence, so the Hub is told of those."""
         family, manifest = self.terms.own_family, self.manifest
         binding = family if family and family.license_name else None
@@ -301,27 +310,29 @@ class Facts(RowFacts):
         return Markdown((start + rest).replace("\n\n", "\n").replace(":\n", ":\n\n", 1).strip())
 
     @property
-    def metadata(self) -> dict[str, object]:
-        """The card's front matter, in the terms that the Hub validates."""
+    def base_fields(self) -> dict[str, Any]:
+        """The models that the Hub is to list it under, and how it relates to them."""
         manifest, lineage = self.manifest, self.manifest.lineage
-        library = "openvino" if self.is_ir else "onnx"
-        family = self.terms.own_family
-        pipelines = self.pipelines or (family.architecture.pipelines if family else PIPELINES[0])
-        tags = [library, pipelines.hub_tag] + ["controlnet"] * bool(self.controls)
-        tags += ["vae"] * (manifest.pipeline is None) + ["inpainting"] * (self.task == "inpainting")
-        metadata = self._license_fields
         _, *added = origins = origins_of(lineage)
         bases = [origin.name for origin in origins if origin.kind == "repo"]
-        is_listed = lineage.source.kind == "repo"
-        if not is_listed and manifest.family in FAMILIES:
+        is_converted = lineage.source.kind == "repo" and not added
+        if manifest.base_model:
+            is_converted, bases = is_converted and [*manifest.base_model] == bases, [*manifest.base_model]
+        elif lineage.source.kind != "repo" and manifest.family in FAMILIES:
             # The Hub knows only the model that it was tuned from, and it is no merge of that with the others.
             bases = [FAMILIES[manifest.family].repo]
-        if bases := list(dict.fromkeys(bases)):
-            relation = "merge" if len(bases) > 1 else "quantized" if is_listed and not added else "finetune"
-            metadata |= {"base_model": bases, "base_model_relation": relation}
+        bases = list(dict.fromkeys(bases))
+        relation = "merge" if len(bases) > 1 else "quantized" if is_converted else "finetune"
+        return {"base_model": bases, "base_model_relation": relation} if bases else {}
+
+    @property
+    def metadata(self) -> dict[str, object]:
+        """The card's front matter, in the terms that the Hub validates."""
+        family = self.terms.own_family
+        pipelines = self.pipelines or (family.architecture.pipelines if family else PIPELINES[0])
+        tags = [self.library, pipelines.hub_tag] + ["controlnet"] * bool(self.controls)
+        tags += ["vae"] * (self.manifest.pipeline is None) + ["inpainting"] * (self.task == "inpainting")
+        metadata = self.license_fields | self.base_fields
         if self.task:
             metadata["pipeline_tag"] = "text-to-image" if self.task == "text-to-image" else "image-to-image"
-        return metadata | {
-            "library_name": library,
-            "tags": [*tags, *self.tags],
-        }
+        return metadata | {"library_name": self.library, "tags": [*tags, *self.tags]}

@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from jinja2 import FileSystemLoader, StrictUndefined
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from pydantic import BaseModel
 
 from publisher.units import format_size
 
@@ -51,7 +52,7 @@ def link(label: object, url: str) -> Markdown:
 
 
 def image(label: object, path: str) -> Markdown:
-    return Markdown(f"![{text(label)}]({quote(path)})")
+    return Markdown(f"![{text(label)}]({quote(path, safe=':/')})")
 
 
 def python(value: object) -> Markdown:
@@ -63,10 +64,17 @@ def shell(value: object) -> Markdown:
     return Markdown(shlex.quote(one_line(value)))
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: object, attr: str, value: object) -> bool:
+        """Every record inherits methods from pydantic that read files and unpickle."""
+        is_inherited = isinstance(obj, BaseModel) and hasattr(BaseModel, attr)
+        return not is_inherited and super().is_safe_attribute(obj, attr, value)
+
+
 @functools.cache
 def environment() -> ImmutableSandboxedEnvironment:
     """Sandboxed, because a recipe may bring a template along."""
-    jinja = ImmutableSandboxedEnvironment(
+    jinja = _Sandbox(
         loader=FileSystemLoader(TEMPLATES),
         finalize=text,
         undefined=StrictUndefined,

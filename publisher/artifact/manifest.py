@@ -13,7 +13,7 @@ from publisher.families.slots import SLOTS
 
 FORMAT_VERSION = 1
 # The fields that a manifest takes from its recipe as they are, and that no graph depends on.
-LICENSE_FIELDS = {"license", "license_name", "license_link"}
+STATED_FIELDS = {"license", "license_name", "license_link", "base_model"}
 # For each format that this version can run, the graph's name in a component's folder.
 GRAPH_FILES = {"onnx": "model.onnx", "openvino": "openvino_model.xml"}
 
@@ -250,6 +250,7 @@ class Manifest(Record):
     `repacked` graphs are someone else's export, with its limits on sizes.
     `scheduler` and `sampling` are what the artifact draws with, and `tokens` its textual inversions.
     `notes` are sentences on what the build took from the source's own metadata, or repaired.
+    `license_file` is the path of the recipe's own. `samples_key` names what the samples were asked to be.
     """
 
     format_version: int = FORMAT_VERSION
@@ -258,6 +259,8 @@ class Manifest(Record):
     license: str
     license_name: str | None = None
     license_link: str | None = None
+    license_file: str | None = None
+    base_model: tuple[str, ...] = ()
     gated: tuple[str, ...] | None = None
     digest: str
     build_key: str
@@ -279,5 +282,6 @@ class Manifest(Record):
     drawing: DrawingResult | None = None
     controlled_drawing: DrawingResult | None = None
     samples: tuple[SampleRecord, ...] = ()
+    samples_key: str | None = None
     files: dict[str, FileEntry]
     card_files: dict[str, FileEntry] = {}

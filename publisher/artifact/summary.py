@@ -1,13 +1,13 @@
-"""The little that the overview card and `pull --auto` need to know of a variant."""
+"""The little that the front page and `pull --auto` need to know of a variant and of its recipe."""
 
 from typing import Self
 
 from publisher.artifact.equal_files import distinct_size
-from publisher.artifact.manifest import LICENSE_FIELDS, Manifest, Record, VariantRecord
+from publisher.artifact.manifest import STATED_FIELDS, Manifest, Record, VariantRecord
 from publisher.cache import key_of
 
 STAND_IN = "the CPU as a stand-in"
-_ORIGIN_FIELDS = {"lineage", "notes", "gated", *LICENSE_FIELDS}
+_ORIGIN_FIELDS = {"lineage", "notes", "gated", *STATED_FIELDS}
 
 
 def weights_of(variant: VariantRecord) -> list[str]:
@@ -50,3 +50,11 @@ class Summary(Record):
             checked_on=tuple(sorted({check.provider if check.native else STAND_IN for check in checks})),
             origins=key_of(manifest.model_dump(mode="json", include=_ORIGIN_FIELDS)),
         )
+
+
+class Frame(Record):
+    """What a recipe adds to the front page. `body` is Markdown, with a mark for each standard section."""
+
+    body: str
+    tags: tuple[str, ...] = ()
+    publisher_url: str | None = None

@@ -12,6 +12,7 @@ from publisher.artifact.card import render_card
 from publisher.artifact.manifest import Lineage
 from publisher.artifact.replacement import replacing, require_replaceable, write_artifact
 from publisher.build_key import require_tools
+from publisher.builder.published_bundle import published_bundle
 from publisher.builder.store import ComponentStore
 from publisher.cache import Staleness, cache_root
 from publisher.cache_entries import size_limit, trim
@@ -19,6 +20,7 @@ from publisher.cache_leases import Lease, hold
 from publisher.errors import BuildError, PublisherError
 from publisher.recipe.loader import load_recipe, select_variants
 from publisher.recipe.spec import CheckLevel, Recipe
+from publisher.registry.repository import Snapshot
 from publisher.sources.locations import pinning
 
 if TYPE_CHECKING:
@@ -65,19 +67,25 @@ def build_bundles(
     *,
     check: CheckLevel = "quick",
     rebuild: bool = False,
+    to_redraw: Mapping[str, Snapshot] | None = None,
 ) -> Iterator[tuple[str, Bundle | PublisherError]]:
     """One variant at a time, so that each can be published and freed before the next takes disk space.
 
-    A bundle's files are there until it is given to `finish`, or the iteration ends.
+    A bundle's files are there until it is given to `finish`, or the iteration ends. The variants in
+    `to_redraw` keep their published graphs, and get new samples.
     """
     with _bundler(recipe, tags, lineage, check, rebuild) as bundler, ExitStack() as leases:
         for tag in tags:
             lease = leases.enter_context(Lease())
             try:
                 with lease.collecting():
-                    built: Bundle | PublisherError = replace(
-                        bundler.bundle(tag, ComponentStore.in_cache()), lease=lease
+                    published, store = (to_redraw or {}).get(tag), ComponentStore.in_cache()
+                    bundle = (
+                        bundler.redraw(published_bundle(published), store)
+                        if published
+                        else bundler.bundle(tag, store)
                     )
+                    built: Bundle | PublisherError = replace(bundle, lease=lease)
             except PublisherError as error:
                 lease.end()
                 trim()

@@ -7,11 +7,11 @@ from pathlib import Path
 from publisher import schedulers
 from publisher.artifact.bundle import Bundle
 from publisher.artifact.checksums import digest_of, entry_of
-from publisher.artifact.manifest import LICENSE_FIELDS, Lineage, Manifest, SamplingRecord, VariantRecord
-from publisher.build_key import build_key, tools_for
+from publisher.artifact.manifest import STATED_FIELDS, Lineage, Manifest, SamplingRecord, VariantRecord
+from publisher.build_key import build_key, samples_key, tools_for
 from publisher.builder.built_component import BuiltComponent, make_components, make_narrow_decoder
 from publisher.builder.converted_tokenizers import converted_tokenizers
-from publisher.builder.pipeline_files import component_config, left_out, pipeline_files
+from publisher.builder.pipeline_files import component_config, left_out, pipeline_files, with_license_file
 from publisher.builder.specs import (
     components_of,
     graph_spec,
@@ -62,17 +62,7 @@ class Bundler:
             from publisher.builder.repacking.repacking_build import RepackingBuild, fitted_variant
 
             variant, build_type = fitted_variant(checkpoint, variant, check), RepackingBuild
-        as_openvino = variant.format == "openvino"
-        build = build_type(
-            tag,
-            checkpoint,
-            store,
-            recipe.shard_size_of(variant),
-            as_openvino,
-            check,
-            self.is_stale,
-            recipe.calibration_prompts,
-        )
+        build, as_openvino = self._build(build_type, tag, store), variant.format == "openvino"
         specs = [graph_spec(checkpoint, variant, name) for name in names]
         require_what_is_asked(variant, specs)
         made: dict[str, BuiltComponent] = {}
@@ -86,6 +76,7 @@ class Bundler:
         components, graphs = {name: made[name] for name in names}, {name: made[name].graph for name in names}
 
         small = pipeline_files(checkpoint, components, as_openvino)
+        small = with_license_file(small, recipe.license_file) if recipe.license_file else small
         small |= converted_tokenizers(checkpoint, variant, components, small, self.is_stale)
         for name, graph in graphs.items():
             small[f"{name}/config.json"] = component_config(graph.spec.class_name, graph.template.config)
@@ -106,7 +97,8 @@ class Bundler:
         manifest = Manifest(
             name=recipe.name,
             tag=tag,
-            **recipe.model_dump(include=LICENSE_FIELDS),
+            **recipe.model_dump(include=STATED_FIELDS),
+            license_file=recipe.license_file.name if recipe.license_file else None,
             gated=gated_repos(lineage),
             digest=digest_of(files),
             build_key=build_key(recipe, tag, lineage, check, _source_parts(checkpoint)),
@@ -132,9 +124,35 @@ class Bundler:
             return bundle
         from publisher.builder.drawing_check import with_drawing_check
 
-        bundle = with_drawing_check(bundle, build.dequantized(graphs.values()))
-        if not recipe.samples:
+        return self._with_samples(with_drawing_check(bundle, build.dequantized(graphs.values())), build)
+
+    def redraw(self, published: Bundle, store: ComponentStore) -> Bundle:
+        """A published variant with the recipe's samples in place of its own. No graph is built."""
+        stated = self.recipe.model_dump(include=STATED_FIELDS)
+        manifest = published.manifest.model_copy(
+            update=stated | {"samples": (), "samples_key": None, "card_files": {}}
+        )
+        build = self._build(VariantBuild, manifest.tag, store)
+        return self._with_samples(Bundle(manifest, published.contents), build)
+
+    def _build(self, kind: type[VariantBuild], tag: str, store: ComponentStore) -> VariantBuild:
+        recipe, variant = self.recipe, self.recipe.variants[tag]
+        return kind(
+            tag,
+            self.checkpoint,
+            store,
+            recipe.shard_size_of(variant),
+            variant.format == "openvino",
+            self.check,
+            self.is_stale,
+            recipe.calibration_prompts,
+        )
+
+    def _with_samples(self, bundle: Bundle, build: VariantBuild) -> Bundle:
+        if not self.recipe.samples:
             return bundle
         from publisher.builder.samples import with_samples
 
-        return with_samples(bundle, recipe.samples, build)
+        drawn = with_samples(bundle, self.recipe.samples, build)
+        manifest = drawn.manifest.model_copy(update={"samples_key": samples_key(self.recipe)})
+        return Bundle(manifest, drawn.contents)

@@ -10,6 +10,9 @@ from publisher.families.components import NETWORK_OF, role_of
 from publisher.families.known import pipelines_of
 from publisher.families.slots import SAFETY_CHECKER, VAE
 from publisher.networks.kinds import kind_of
+from publisher.recipe.spec import LicenseFile
+from publisher.sources.formats.blueprint_reading import licence_content
+from publisher.sources.locations.places import local_place, reporting_file_errors
 
 _GRAPH, _ABSENT = ["diffusers", "OnnxRuntimeModel"], [None, None]
 
@@ -78,3 +81,16 @@ def pipeline_files(checkpoint: Checkpoint, components: Collection[str], as_ir: b
             files = {path: data for path, data in files.items() if not path.startswith("feature_extractor/")}
     index = _with_source_classes(index, checkpoint, components) if as_ir else index
     return files | {"model_index.json": _json(index)}
+
+
+def with_license_file(files: dict[str, bytes], own: LicenseFile) -> dict[str, bytes]:
+    """The source's licence still applies, so a file of the same name is kept under another."""
+    with reporting_file_errors():
+        content = licence_content(local_place(own.path))
+    clashing = [name for name in files if name.lower() == own.name.lower()]
+    kept = {
+        own.name.replace("LICENSE", "LICENSE-SOURCE"): files[name]
+        for name in clashing
+        if files[name] != content
+    }
+    return {name: data for name, data in files.items() if name not in clashing} | kept | {own.name: content}

@@ -80,4 +80,6 @@ def finish(bundle: Bundle, *, free_disk: bool) -> None:
     for folder in folders if free_disk else ():
         if folder.parent == ComponentStore.in_cache().root:
             remove_entry(folder)
+        elif folder.is_relative_to(fetched := cache_area("copies")):
+            remove_entry(fetched / folder.relative_to(fetched).parts[0])
     trim()

@@ -18,7 +18,7 @@ from publisher.cli.render import print_json, print_table
 def command(
     recipes: tuple[Path, ...], to: str | None, replace_card: bool, dry_run: bool, as_json: bool
 ) -> None:
-    """Update each model's overview card and aliases.
+    """Update each model's main branch: its front page, its aliases and the variant that it serves.
 
     `publish` does this too, unless it is given --no-overview so that parallel jobs make one such commit.
 
@@ -28,12 +28,9 @@ def command(
       publisher overview recipes/sd15.yaml --to hf://acme --replace-card
     """
     from publisher.planner.selection import load_selection
-    from publisher.registry.overview import update_overview
 
     changed = {
-        str(model.repository): update_overview(
-            model.repository, model.aliases, replace_card=replace_card, dry_run=dry_run
-        )
+        str(model.repository): model.update_overview(replace_card=replace_card, dry_run=dry_run)
         for model in load_selection(recipes, to).models
     }
     if as_json:

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from publisher import memos
 from publisher.artifact.checksums import entry_of
 from publisher.artifact.documents import CARD, MANIFEST, encode
-from publisher.artifact.manifest import LICENSE_FIELDS, FileEntry, Manifest
+from publisher.artifact.manifest import STATED_FIELDS, FileEntry, Manifest
 from publisher.cache import key_of
 from publisher.planner.selection import SelectedModel
 
@@ -46,15 +46,15 @@ def is_own_card(model: SelectedModel, manifest: Manifest, published: FileEntry |
     return entry_of(own_card(model, manifest).encode()) == published
 
 
-def has_own_license(model: SelectedModel, manifest: Manifest) -> bool:
-    return manifest.model_dump(include=LICENSE_FIELDS) == model.recipe.model_dump(include=LICENSE_FIELDS)
+def has_stated_fields(model: SelectedModel, manifest: Manifest) -> bool:
+    return manifest.model_dump(include=STATED_FIELDS) == model.recipe.model_dump(include=STATED_FIELDS)
 
 
 def description_of(model: SelectedModel, manifest: Manifest) -> tuple[Manifest, dict[str, bytes]]:
-    """The documents that a change of the recipe's card or licence alters."""
+    """The documents that a change of the recipe's card, licence or base model alters."""
     documents = {}
-    if not has_own_license(model, manifest):
-        manifest = manifest.model_copy(update=model.recipe.model_dump(include=LICENSE_FIELDS))
+    if not has_stated_fields(model, manifest):
+        manifest = manifest.model_copy(update=model.recipe.model_dump(include=STATED_FIELDS))
         documents[MANIFEST] = encode(manifest)
     return manifest, documents | {CARD: own_card(model, manifest).encode()}
 
@@ -64,7 +64,7 @@ def _card_key(model: SelectedModel, manifest: Manifest) -> str:
     settings = model.recipe.card
     template = settings.template.read_bytes().hex() if settings.template else None
     repo_id = model.repository.registry.repo_id(manifest.name)
-    return key_of(_code(), manifest.model_dump_json(), settings.text, settings.tags, template, repo_id)
+    return key_of(_code(), manifest.model_dump_json(), settings.model_dump_json(), template, repo_id)
 
 
 @functools.cache

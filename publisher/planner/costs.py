@@ -16,7 +16,7 @@ from publisher.families.components import (
     with_role,
 )
 from publisher.families.slots import TRANSFORMER
-from publisher.planner.cards import has_own_license
+from publisher.planner.cards import has_stated_fields
 from publisher.planner.decisions import Decision
 from publisher.precisions import PRECISIONS, WEIGHT_FORMATS
 from publisher.recipe.spec import CheckLevel, Recipe, Variant
@@ -139,7 +139,7 @@ def costs_of(decisions: Sequence[Decision], check: CheckLevel) -> dict[str, Cost
         if decision.same_inputs
         for name, size in _sizes(recipe, recipe.variants[decision.tag], source).items()
     }
-    for tag in (decision.tag for decision in decisions if decision.action == "build"):
+    for tag in (decision.tag for decision in decisions if decision.reads_source):
         variant = recipe.variants[tag]
         sizes = _sizes(recipe, variant, source)
         files = {_file_key(recipe, tag, name, size): size for name, size in sizes.items()}
@@ -161,7 +161,7 @@ def costs_of(decisions: Sequence[Decision], check: CheckLevel) -> dict[str, Cost
 def source_estimate(decisions: Sequence[Decision]) -> SourceEstimate | None:
     """Of the source that one model's builds share. None if nothing is to be built."""
     for decision in decisions:
-        if decision.action == "build" and decision.lineage:
+        if decision.reads_source and decision.lineage:
             return estimate(decision.model.recipe, decision.lineage)
     return None
 
@@ -172,7 +172,9 @@ def files_sent(
     """Every file that acting on the decision may send. Only the build knows whether it needs some of them."""
     recipe, head = decision.model.recipe, decision.head
     if decision.action == "card" and head:
-        return CARD, *([] if has_own_license(decision.model, head.manifest) else [MANIFEST]), LEDGER
+        return CARD, *([] if has_stated_fields(decision.model, head.manifest) else [MANIFEST]), LEDGER
+    if decision.action == "samples":
+        return *_sample_files(recipe), CARD, CHECKSUMS, MANIFEST, LEDGER
     if decision.action != "build" or source is None:
         return ()
     variant = recipe.variants[decision.tag]
@@ -201,8 +203,17 @@ def files_sent(
     if source.may_be_archive:
         others = ("LICENSE*", "LICENCE*", "NOTICE*", "feature_extractor/*", "safety_checker/*")
         files += [f"{pattern} (if the source is an archive that has it)" for pattern in others]
-    for number, sample in enumerate(recipe.samples if check != "none" else (), 1):
+    files += (
+        [recipe.license_file.name, "LICENSE-SOURCE* (if the source has one)"] if recipe.license_file else []
+    )
+    files += _sample_files(recipe) if check != "none" else []
+    return (*sorted(set(files)), CARD, CHECKSUMS, MANIFEST, LEDGER, *([SIGNATURE] if signed else []))
+
+
+def _sample_files(recipe: Recipe) -> list[str]:
+    files = []
+    for number, sample in enumerate(recipe.samples, 1):
         origin = f"a copy of {sample.image}" if sample.image else "if it starts from a test pattern"
         files += [f"samples/{number}-{role}.png" for role in ("picture", "reference")]
         files.append(f"samples/{number}-original.png ({origin})")
-    return (*sorted(files), CARD, CHECKSUMS, MANIFEST, LEDGER, *([SIGNATURE] if signed else []))
+    return files

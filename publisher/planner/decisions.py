@@ -10,7 +10,7 @@ from publisher.artifact.manifest import Lineage, Manifest, VariantRecord
 from publisher.artifact.signing import Signer
 from publisher.cache import key_of
 from publisher.errors import PublisherError, RegistryError, VerificationError
-from publisher.planner.cards import has_own_license, is_own_card
+from publisher.planner.cards import has_stated_fields, is_own_card
 from publisher.planner.selection import SelectedModel, Selection
 from publisher.recipe.spec import CheckLevel
 from publisher.registry.branch import require_free_name, require_own_branch
@@ -20,7 +20,7 @@ from publisher.registry.repository import Snapshot
 from publisher.sources.locations import pinning
 from publisher.units import format_list
 
-Action = Literal["build", "card", "tag", "skip", "fail", "dropped"]
+Action = Literal["build", "samples", "card", "tag", "skip", "fail", "dropped"]
 
 _LEVELS: tuple[CheckLevel, ...] = get_args(CheckLevel)
 
@@ -29,6 +29,7 @@ _LEVELS: tuple[CheckLevel, ...] = get_args(CheckLevel)
 class Decision:
     """`card` replaces the card alone; `tag` ends an interrupted release. `head` is what is published.
 
+    `samples` draws the card's pictures again with the published graphs.
     A `dropped` variant is offered and is no longer in its recipe. `plan` names it, and nothing acts on it.
     """
 
@@ -39,6 +40,10 @@ class Decision:
     lineage: Lineage | None = None
     head: Snapshot | None = None
     same_inputs: bool = False
+
+    @property
+    def reads_source(self) -> bool:
+        return self.action in ("build", "samples")
 
     def as_json(self) -> dict[str, object]:
         release = self.head and self.head.ledger.release
@@ -158,10 +163,13 @@ def _compare(
     # Only a build is signed: signing what the registry serves would vouch for whoever can write to it.
     if is_signer and not is_signer(ledger.signer):
         return "build", "signed by another signer" if ledger.signer else "not signed yet"
-    if not has_own_license(model, manifest):
+    # A run without checks draws nothing, and leaves the published pictures alone.
+    if check != "none" and manifest.samples_key != build_key.samples_key(model.recipe):
+        return "build" if ledger.signer else "samples", "the samples changed"
+    if not has_stated_fields(model, manifest):
         return (
             "build" if ledger.signer else "card"
-        ), "the licence changed"  # A signature covers the licence.
+        ), "the licence or the base model changed"  # A signature covers those.
     if not is_own_card(model, manifest, ledger.documents.get(CARD)):
         return "card", "the card changed"
     if not head.is_tagged:

@@ -12,6 +12,7 @@ from publisher.recipe.loader import load_recipes, select_variants
 from publisher.recipe.names import choices_hint
 from publisher.recipe.spec import Recipe
 from publisher.registry.interface import Registry
+from publisher.registry.overview import update_overview
 from publisher.registry.reference import DEFAULT_FOLDER, HUB, Destination, open_registry
 from publisher.registry.repository import Repository
 
@@ -34,6 +35,11 @@ class SelectedModel:
     public: bool
     named: frozenset[str]
     is_chosen_public: bool = False
+
+    def update_overview(self, *, replace_card: bool = False, dry_run: bool = False) -> bool:
+        return update_overview(
+            self.repository, self.aliases, card=self.recipe.card, replace_card=replace_card, dry_run=dry_run
+        )
 
 
 @dataclass(frozen=True)
@@ -85,7 +91,7 @@ def load_selection(
             models.append(
                 SelectedModel(
                     file,
-                    recipe,
+                    _with_publisher_url(recipe, catalog),
                     tags,
                     aliases,
                     Repository(registry, recipe.name),
@@ -95,6 +101,11 @@ def load_selection(
                 )
             )
     return Selection(registry, models)
+
+
+def _with_publisher_url(recipe: Recipe, catalog: Catalog | None) -> Recipe:
+    card = recipe.card.model_copy(update={"publisher_url": catalog and catalog.publisher_url})
+    return recipe.model_copy(update={"card": card})
 
 
 def _destination(catalog: Catalog | None, unlisted: list[Path]) -> str:

@@ -56,7 +56,7 @@ def totals_of(decisions: Sequence[Decision], check: CheckLevel) -> Totals:
         totals.costs |= {(model.recipe.name, tag): cost for tag, cost in costs.items()}
         totals.download += max((cost.download for cost in costs.values()), default=0)
         totals.upload += upload
-        if not costs and any(decision.action == "build" for decision in group):
+        if not costs and any(decision.reads_source for decision in group):
             totals.unknown.append(model.recipe.name)
         totals.stored[model.recipe.name] = held + upload
         if model.repository.registry.repo_id(model.recipe.name) and not model.public:

@@ -13,7 +13,6 @@ from publisher.errors import PublisherError
 from publisher.planner.decisions import Decision
 from publisher.planner.selection import SelectedModel
 from publisher.planner.totals import Totals
-from publisher.registry.overview import update_overview
 from publisher.units import format_size
 
 Grouping = Literal["variant", "model"]
@@ -40,7 +39,7 @@ def outputs(decisions: Sequence[Decision], per: Grouping) -> str:
 
 def _overview_is_behind(model: SelectedModel) -> bool:
     try:
-        return update_overview(model.repository, model.aliases, dry_run=True)
+        return model.update_overview(dry_run=True)
     except PublisherError:
         return True
 

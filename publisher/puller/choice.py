@@ -7,18 +7,15 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 
 from publisher.artifact.manifest import GRAPH_FILES, Manifest, VariantRecord
-from publisher.artifact.summary import Summary
+from publisher.artifact.ranking import rank
+from publisher.artifact.summary import Summary, weights_of
 from publisher.errors import PublisherError
 from publisher.families.components import role_of
 from publisher.precisions import PRECISIONS, WEIGHT_FORMATS, narrowest
 from publisher.recipe.spec import Variant
-from publisher.runtime.sessions import CPU_PROVIDER, import_onnxruntime, obstacle
+from publisher.runtime.sessions import import_onnxruntime, obstacle
 from publisher.targets.providers import TARGETS
 from publisher.units import format_list
-
-# A CPU computes fp16 graphs in fp32 anyway, and int8 changes the picture, so it is never the first choice.
-_CPU_PRECISIONS = ("fp32", "fp16", "int8")
-_DEVICE_PRECISIONS = ("fp16", "bf16", "fp32", "int8")
 
 
 def version_obstacle(summary: Manifest | Summary, *, uses_own_target: bool = True) -> str | None:
@@ -56,18 +53,12 @@ def _version(text: str) -> list[int]:
     return [int(part) for part in re.findall(r"[0-9]{1,9}", text)[:3]]
 
 
-def _weights(variant: VariantRecord) -> list[str]:
-    """The formats that its `weights` names."""
-    weights = variant.further_settings.get("weights", {})
-    return [str(each) for each in (weights.values() if isinstance(weights, dict) else [weights])]
-
-
 def _obstacle_to_ranking(variant: VariantRecord) -> str | None:
     """Say why the variant cannot be compared with others, though it may run, or give None if it can."""
     precisions = {variant.precision, *variant.precisions.values()} - set(PRECISIONS)
     settings = variant.further_settings.keys() - Variant.model_fields.keys()
     unknown = [f"the precision {name!r}" for name in sorted(precisions)]
-    unknown += [f"the weights {name!r}" for name in sorted({*_weights(variant)} - WEIGHT_FORMATS.keys())]
+    unknown += [f"the weights {name!r}" for name in sorted({*weights_of(variant)} - WEIGHT_FORMATS.keys())]
     unknown += [f"the setting {name!r}" for name in sorted(settings)]
     if not unknown:
         return None
@@ -85,7 +76,7 @@ def best(summaries: Mapping[str, Summary], subject: object) -> tuple[str, str]:
     memory = _physical_memory()
     runnable = sorted(
         summaries.keys() - obstacles.keys() - unranked.keys(),
-        key=lambda tag: (_is_too_large(summaries[tag], memory), _rank(summaries[tag]), tag),
+        key=lambda tag: (_is_too_large(summaries[tag], memory), rank(summaries[tag]), tag),
     )
     if not runnable:
         lines = "".join(f"\n  {tag}: {why}" for tag, why in (obstacles | unranked).items())
@@ -96,7 +87,7 @@ def best(summaries: Mapping[str, Summary], subject: object) -> tuple[str, str]:
     runner = "OpenVINO" if variant.format == "openvino" else TARGETS[variant.target].provider
     why = f"{runner} works here"
     if others:
-        stored = narrowest(_weights(variant))
+        stored = narrowest(weights_of(variant))
         kind = f"{variant.precision} with {stored.name} weights" if stored else variant.precision
         why += f", and {kind} for {variant.target} suits it better than {', '.join(others)}"
     if large := [other for other in others if _is_too_large(summaries[other], memory)]:
@@ -117,7 +108,7 @@ def best_for(target: str, summaries: Mapping[str, Summary], subject: object) -> 
     }
     for name in (target, "generic"):
         if tags := [tag for tag, summary in known.items() if summary.variant.target == name]:
-            tag, *others = sorted(tags, key=lambda tag: (_rank(known[tag]), tag))
+            tag, *others = sorted(tags, key=lambda tag: (rank(known[tag]), tag))
             why = f"it is made for {target}" if name == target else f"no variant is made for {target}"
             return tag, f"{why}, and suits it better than {', '.join(others)}." if others else f"{why}."
     offered = ", ".join(f"{tag} ({summary.variant.target})" for tag, summary in summaries.items())
@@ -137,39 +128,3 @@ def _physical_memory() -> float:
 def _is_too_large(summary: Summary, memory: float) -> int:
     """Its size if that is more than the memory, so that the smallest of such variants comes first. Else 0."""
     return summary.size if summary.size > memory else 0
-
-
-def _rank(summary: Summary) -> tuple[int, ...]:
-    """A variant that leaves components out comes last. Lacking the safety checker only breaks a tie."""
-    own = summary.variant.further_settings
-    return "components" in own, *_rank_of_graphs(summary), "safety_checker" in own
-
-
-def _rank_of_graphs(summary: Summary) -> tuple[int, ...]:
-    """Rank ONNX before IR, a device before the CPU, any size before a fixed one, then wide weights."""
-    variant, stored = summary.variant, narrowest(_weights(summary.variant))
-    # Like int8, weights in blocks change the picture.
-    is_rounded, bits = bool(stored) or variant.precision == "int8", stored.bits if stored else 8
-    if variant.format == "openvino":
-        return (
-            1,
-            variant.size is not None,
-            is_rounded,
-            -bits,
-            _place_in(_DEVICE_PRECISIONS, variant.precision),
-        )
-    on_cpu = TARGETS[variant.target].provider == CPU_PROVIDER
-    return (
-        0,
-        on_cpu,
-        variant.size is not None or variant.batch is not None,
-        is_rounded,
-        -bits,
-        _place_in(_CPU_PRECISIONS if on_cpu else _DEVICE_PRECISIONS, variant.precision),
-        list(TARGETS).index(variant.target),
-        -variant.opset,
-    )
-
-
-def _place_in(preferred: tuple[str, ...], precision: str) -> int:
-    return preferred.index(precision) if precision in preferred else len(preferred)

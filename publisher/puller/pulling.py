@@ -22,6 +22,7 @@ from publisher.recipe import vocabulary
 from publisher.registry.interface import LostFileError
 from publisher.registry.reference import Destination, Reference, release_tag
 from publisher.registry.repository import Repository, locate, require_name
+from publisher.registry.serving import count_download
 from publisher.registry.transfer import compare_tree, stream_of
 
 
@@ -121,6 +122,8 @@ def _fulfil(
     if request.output is None and not dry_run:
         with suppress(OSError):
             os.utime(folder)  # `clean cache --unused` goes by this.
+    if fetched and not (dry_run or offline):
+        count_download(repository)
     ledger = decode(Ledger, release.documents[LEDGER], LEDGER)
     if not (dry_run or offline):
         copies.remember(repository, reference, release.tag, ledger.release, folder)

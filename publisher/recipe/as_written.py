@@ -19,6 +19,16 @@ from publisher.recipe.variants import MAX_VARIANTS, Matrix, VariantSettings, Wri
 Prompt = Annotated[str, Field(max_length=2000)]
 
 
+def _sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _license_file(path: Path) -> spec.LicenseFile:
+    suffix = path.suffix.lower() if path.suffix.lower() in fields.LICENSE_SUFFIXES else ""
+    return spec.LicenseFile(path=path, name=f"LICENSE{suffix}", sha256=_sha256_of(path))
+
+
 class WrittenLocation(WrittenMapping):
     repo: fields.Repo | None = None
     """A Hub repository, such as stabilityai/sdxl-vae."""
@@ -104,18 +114,18 @@ class WrittenSample(WrittenMapping):
     """What a VAE, a refiner or an inpainting model starts from. Default: a test pattern."""
 
     def resolve(self) -> spec.Sample:
-        digest = None
-        if self.image:
-            with Path(self.image).open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256").hexdigest()
-        return spec.Sample(**dict(self), image_sha256=digest)
+        return spec.Sample(**dict(self), image_sha256=self.image and _sha256_of(Path(self.image)))
 
 
 class WrittenCard(WrittenMapping):
     text: str = ""
-    """Paragraphs for the top of the card, shown as plain text."""
+    """Paragraphs for the top of each card, shown as plain text."""
+    markdown: str = Field("", max_length=100_000)
+    """Your own Markdown, which follows `text`. Its links and pictures need whole addresses."""
     template: fields.ExistingFile | None = None
-    """A Jinja template for the card's Markdown."""
+    """A Jinja template for each variant's card."""
+    overview_template: fields.ExistingFile | None = None
+    """A Jinja template for the repository's front page."""
     tags: Several[fields.Word] = Field([], max_length=50)
     """More tags for the Hub's search."""
 
@@ -131,6 +141,10 @@ class WrittenRecipe(WrittenMapping):
     """With `license: other`, a short name for that licence, such as fair-ai-public-1.0-sd."""
     license_link: fields.Url | None = None
     """With `license: other`, the page that has its text."""
+    license_file: fields.LicenseFile | None = None
+    """A file with the licence's text, which each variant then holds as LICENSE."""
+    base_model: Several[fields.Repo] = Field([], max_length=20)
+    """The Hub models that it was tuned or merged from. Default: its sources on the Hub, or its family's."""
     source: WrittenSource
     """A diffusers folder or repository, a single checkpoint file, or an ONNX pipeline."""
     unet: WrittenLocation | None = None
@@ -238,6 +252,7 @@ class WrittenRecipe(WrittenMapping):
             for name, value in self
             if value is not None and name not in ("variants", "matrix")
         }
+        values["license_file"] = self.license_file and _license_file(Path(self.license_file))
         values["samples"] = [sample.resolve() for sample in self.samples]
         values["controlnets"] = {name: dict(location) for name, location in self.controlnets.items()}
         variants = {tag: variant for _, tag, variant in self._variants()}

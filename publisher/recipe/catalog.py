@@ -55,6 +55,8 @@ class WrittenCatalog(WrittenMapping):
     """Recipe files, or patterns such as recipes/*.yaml."""
     aliases: dict[fields.Name, dict[fields.Tag, fields.Tag]] = {}
     """For each model, other names for its variants. `default` is what a pull with no tag gets."""
+    publisher_url: fields.PublicUrl | None = None
+    """The address of publisher's git repository, from which the cards tell people to install it."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class Catalog:
     visibility: Literal["private", "public"]
     recipes: tuple[Path, ...]
     aliases: dict[str, dict[str, str]]
+    publisher_url: str | None
     document: Document = field(repr=False, compare=False)
 
     def load_recipes(self) -> list[Recipe]:
@@ -112,5 +115,6 @@ def load_catalog(path: str | PathLike[str] = CATALOG_FILE) -> Catalog:
         visibility="public" if written.visibility == "public" else "private",
         recipes=tuple(dict.fromkeys(Path(file) for files in written.recipes for file in files)),
         aliases=written.aliases,
+        publisher_url=written.publisher_url,
         document=document,
     )

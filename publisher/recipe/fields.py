@@ -28,6 +28,8 @@ from publisher.targets.providers import TARGETS
 
 # A network's name stands for all its graphs.
 _COMPONENTS = tuple(dict.fromkeys([*NETWORK_OF, *NETWORK_OF.values(), CONTROLNETS.name]))
+LICENSE_SUFFIXES = (".md", ".pdf", ".rst", ".txt")
+_LARGEST_LICENSE = 10**7
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 Item = TypeVar("Item")
@@ -110,6 +112,21 @@ def _license_name(given: str) -> str:
     return name
 
 
+def _license_file(path: Path) -> Path:
+    if not 0 < path.stat().st_size <= _LARGEST_LICENSE:
+        raise ValueError(f"must hold the licence's text, in up to {_LARGEST_LICENSE // 10**6} MB.")
+    if path.suffix.lower() in (".doc", ".docx", ".odt", ".rtf"):
+        raise ValueError("must be plain text, Markdown or a PDF. Save it as one of those.")
+    return path
+
+
+def _public_url(given: str) -> str:
+    parts = urlsplit(given)
+    if "@" in parts.netloc or parts.query or parts.fragment or re.search(r"[\s`]", given):
+        raise ValueError("is printed on every card, so it must be a plain address with no password or query.")
+    return given
+
+
 def _token(given: str) -> str:
     if problem := names.token_problem(given):
         raise ValueError(f"not a usable token: {problem}.")
@@ -187,6 +204,8 @@ Url = Annotated[Word, AfterValidator(_url)]
 Sha256 = Annotated[Word, AfterValidator(_sha256)]
 ExistingPath = Annotated[Word, _existing("file or folder", os.path.exists)]
 ExistingFile = Annotated[Word, _existing("file", os.path.isfile)]
+LicenseFile = Annotated[ExistingFile, AfterValidator(_license_file)]
+PublicUrl = Annotated[Url, AfterValidator(_public_url)]
 ExistingFolder = Annotated[Word, _existing("folder", os.path.isdir)]
 ModulePattern = Annotated[Word, AfterValidator(_module_pattern)]
 ByteCount = Annotated[int, *_read_by(_byte_count, {"type": ["string", "integer"]})]

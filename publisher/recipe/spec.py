@@ -167,11 +167,22 @@ class Sample(Resolved):
 
 
 class Card(Resolved):
-    """What shapes the model card and nothing else."""
+    """What shapes the cards and nothing else. `publisher_url` comes from the catalogue."""
 
     text: str = ""
+    markdown: str = ""
     template: Path | None = None
+    overview_template: Path | None = None
     tags: tuple[str, ...] = ()
+    publisher_url: str | None = None
+
+
+class LicenseFile(Resolved):
+    """`path` is never serialized, so that no key depends on where a recipe lies."""
+
+    path: Path = Field(exclude=True)
+    name: str
+    sha256: str
 
 
 class Recipe(Resolved):
@@ -184,6 +195,8 @@ class Recipe(Resolved):
     license: str
     license_name: str | None = None
     license_link: str | None = None
+    license_file: LicenseFile | None = None
+    base_model: tuple[str, ...] = ()
     source: Source
     unet: Location | None = None
     transformer: Location | None = None

@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from publisher.artifact.checksums import entry_of
-from publisher.artifact.documents import LEDGER, encode
+from publisher.artifact.documents import LEDGER, MAX_DOCUMENT_SIZE, encode
 from publisher.artifact.ledger import Ledger
 from publisher.artifact.parallel import stop_if_asked
 from publisher.artifact.verification import refuse
 from publisher.errors import RegistryError
-from publisher.registry.interface import Changes, ConflictError, Upload
+from publisher.registry.interface import Changes, ConflictError, Stored, Upload
 from publisher.registry.reference import release_tag
 from publisher.registry.repository import Repository, Snapshot
 from publisher.registry.transfer import compare_tree
@@ -28,6 +28,15 @@ class Move:
 
 def uploads_of(files: Mapping[str, bytes]) -> dict[str, Upload]:
     return {path: Upload(data, entry_of(data)) for path, data in files.items()}
+
+
+def reused_files(source: Snapshot, paths: Collection[str]) -> Changes:
+    """These files of a commit, for another commit in its repository. Large ones stay where they lie."""
+    # The Hub's client would copy a small file by downloading it and committing whatever arrives.
+    large = [path for path in paths if path in source.files and source.files[path].size > MAX_DOCUMENT_SIZE]
+    small = [path for path in paths if path not in large]
+    read = dict(zip(small, source.repository.registry.each(source.document, small), strict=True))
+    return {**uploads_of(read), **dict.fromkeys(large, Stored(source.commit))}
 
 
 def attempts(subject: str) -> Iterator[int]:

@@ -67,7 +67,9 @@ def copy(
         return [_foreseen(snapshot, mirror) for snapshot in snapshots]
     mirror.registry.prepare(mirror.model, public)
     copied = [_copy_release(snapshot, mirror) for snapshot in snapshots]
-    update_overview(mirror, mirror.index().aliases | origin.index().aliases if everything else None)
+    aliases = mirror.index().aliases | origin.index().aliases if everything else None
+    takes_text = everything or mirror.index().frame is None
+    update_overview(mirror, aliases, card=origin.index().frame if takes_text else None)
     return copied
 
 

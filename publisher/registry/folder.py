@@ -77,6 +77,9 @@ class FolderRegistry(Registry):
         blobs = {path: self._blob(model, sha256) for path, sha256 in self._files(model, commit).items()}
         return {path: blob.stat().st_size for path, blob in blobs.items() if blob.is_file()}
 
+    def content_ids(self, model: str, commit: str) -> dict[str, str]:
+        return dict(self._files(model, commit))
+
     def stream(self, model: str, commit: str, path: str, offset: int = 0) -> Generator[bytes, None, None]:
         sha256 = self._files(model, commit).get(path)
         if sha256 is None:

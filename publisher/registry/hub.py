@@ -98,12 +98,18 @@ class HubRegistry(Registry):
         listed = Refs(*({ref.name: ref.target_commit for ref in kind} for kind in (refs.branches, refs.tags)))
         return self._own[model].applied_to(listed)
 
-    def tree(self, model: str, commit: str) -> dict[str, int]:
+    def _files(self, model: str, commit: str) -> list[RepoFile]:
         repo = self.repo_id(model)
         found = call(
             f"read {repo}", lambda: list(self._api.list_repo_tree(repo, recursive=True, revision=commit))
         )
-        return {entry.path: entry.size for entry in found if isinstance(entry, RepoFile)}
+        return [entry for entry in found if isinstance(entry, RepoFile)]
+
+    def tree(self, model: str, commit: str) -> dict[str, int]:
+        return {file.path: file.size for file in self._files(model, commit)}
+
+    def content_ids(self, model: str, commit: str) -> dict[str, str]:
+        return {file.path: file.blob_id for file in self._files(model, commit)}
 
     def stream(self, model: str, commit: str, path: str, offset: int = 0) -> Generator[bytes, None, None]:
         repo = self.repo_id(model)

@@ -1,11 +1,11 @@
-"""publisher.json on a repository's main branch: its aliases, and a line for each variant."""
+"""publisher.json on a repository's main branch: its aliases, a line for each variant, and what is ours."""
 
 import contextlib
 
 from pydantic import Field, ValidationError, field_validator
 
-from publisher.artifact.manifest import FORMAT_VERSION, Record
-from publisher.artifact.summary import Summary
+from publisher.artifact.manifest import FORMAT_VERSION, FileEntry, Record
+from publisher.artifact.summary import Frame, Summary
 
 INDEX = "publisher.json"
 
@@ -17,6 +17,21 @@ class Listed(Record):
     summary: Summary | None
 
 
+class Placed(Record):
+    """A file that publisher put on main. `content_id` is the registry's own name for its content."""
+
+    entry: FileEntry
+    content_id: str | None = None
+
+
+class Served(Record):
+    """The release whose files main holds. `files` leaves out those that someone else had put there."""
+
+    tag: str
+    digest: str
+    files: dict[str, Placed]
+
+
 class Index(Record):
     """`overview` is the SHA-256 of the card that publisher last wrote on main.
 
@@ -26,6 +41,8 @@ class Index(Record):
     format_version: int = FORMAT_VERSION
     aliases: dict[str, str] = Field(default_factory=dict)
     overview: str | None = None
+    frame: Frame | None = None
+    served: Served | None = None
     variants: dict[str, Listed] = Field(default_factory=dict)
 
     @field_validator("variants", mode="before")

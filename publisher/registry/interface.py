@@ -107,6 +107,10 @@ class Registry(ABC):
         """Each file's size."""
 
     @abstractmethod
+    def content_ids(self, model: str, commit: str) -> dict[str, str]:
+        """For each file, a name that only files with the same content have."""
+
+    @abstractmethod
     def stream(self, model: str, commit: str, path: str, offset: int = 0) -> Generator[bytes, None, None]:
         """A file's bytes, unverified. A chunk may be empty."""
 

@@ -3,12 +3,10 @@
 from fnmatch import fnmatchcase
 
 from publisher import events
-from publisher.artifact.documents import MAX_DOCUMENT_SIZE
 from publisher.artifact.verification import refuse
 from publisher.errors import RegistryError
 from publisher.recipe.names import choices_hint
-from publisher.registry.branch import Move, move_branch, uploads_of
-from publisher.registry.interface import Changes, Stored
+from publisher.registry.branch import Move, move_branch, reused_files
 from publisher.registry.releases import files_to_change
 from publisher.registry.repository import Repository, Snapshot
 from publisher.registry.transfer import compare_tree
@@ -79,10 +77,7 @@ def roll_back(target: Snapshot) -> None:
         lacking, stale = files_to_change(
             repository, head, target.manifest, target.ledger.documents, repair=False
         )
-        # The Hub's client would copy a small file by downloading it and committing whatever arrives.
-        large = {path for path in lacking if target.files[path].size > MAX_DOCUMENT_SIZE}
-        small = {path: target.document(path) for path in {*lacking, *target.ledger.documents} - large}
-        restored: Changes = {**uploads_of(small), **dict.fromkeys(large, Stored(target.commit))}
+        restored = reused_files(target, sorted({*lacking, *target.ledger.documents}))
         ledger = target.ledger.model_copy(update={"releases": head.ledger.releases})
         return Move(f"Roll {target.tag} back to r{number}", ledger, {**restored, **dict.fromkeys(stale)})
 

@@ -9,8 +9,9 @@ from markdown_it import MarkdownIt
 from PIL import Image
 
 import publisher
-from publisher.artifact.card import render_card, render_overview
+from publisher.artifact.card import render_card
 from publisher.artifact.checksums import entry_of
+from publisher.artifact.front_page import FrontPage, frame_of
 from publisher.artifact.manifest import (
     AppliedLora,
     CheckResult,
@@ -36,7 +37,9 @@ FILE = Origin(kind="path", name="mine.safetensors", sha256="b" * 64, fingerprint
 
 def overview_of(manifests, repo_id, aliases):
     by_tag = {manifest.tag: manifest for manifest in manifests}
-    return render_overview(map(Summary.of, manifests), by_tag.get, repo_id, aliases)
+    featured = aliases.get("default", manifests[0].tag)
+    page = FrontPage([*map(Summary.of, manifests)], by_tag.get, repo_id, aliases, featured)
+    return page.render(frame_of(Card(), by_tag[featured], on_hub=bool(repo_id)))
 
 
 def manifest(**fields):

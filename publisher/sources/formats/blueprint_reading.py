@@ -147,9 +147,14 @@ def fit_tokenizers(blueprint: Blueprint, folder: Place) -> None:
     require_fitting_tokenizers(blueprint, folder)
 
 
-def licences(folder: Place) -> dict[str, bytes]:
+def licence_content(file: Place) -> bytes:
     """Text has the same bytes from every system. A PDF, or text in UTF-16, stays as it is."""
-    files = {file: file.read_bytes() for file in model_files.licence_files(folder)}
+    data = file.read_bytes()
+    return data if file.path.suffix.lower() == ".pdf" or b"\0" in data else read_text(file)
+
+
+def licences(folder: Place) -> dict[str, bytes]:
+    files = model_files.licence_files(folder)
     for file in folder.children():
         if (
             file not in files
@@ -157,7 +162,4 @@ def licences(folder: Place) -> dict[str, bytes]:
             and file.is_file()
         ):
             events.notice(f"{file} is not published. If it is the model's licence, name it LICENSE.")
-    return {
-        file.path.name: data if file.path.suffix.lower() == ".pdf" or b"\0" in data else read_text(file)
-        for file, data in files.items()
-    }
+    return {file.path.name: licence_content(file) for file in files}

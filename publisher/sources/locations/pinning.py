@@ -64,7 +64,8 @@ def local_files(recipe: Recipe) -> list[Path]:
         *recipe.loras,
         *recipe.embeddings,
     )
-    files = [recipe.card.template, *(sample.image for sample in recipe.samples)]
+    files = [recipe.card.template, recipe.card.overview_template, *(each.image for each in recipe.samples)]
+    files += [recipe.license_file.path] if recipe.license_file else []
     with reporting_file_errors():
         places = [model_files.find_model(local_place(each.path)) for each in locations if each and each.path]
         used = [file for place in places for file in model_files.files_used(place, model_files.NETWORKS)]
