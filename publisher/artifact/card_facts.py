@@ -326,7 +326,7 @@ class Facts(RowFacts):
         return {"base_model": bases, "base_model_relation": relation} if bases else {}
 
     @property
-    def metadata(self) -> dict[str, object]:
+    def metadata(self) -> dict[str, Any]:
         """The card's front matter, in the terms that the Hub validates."""
         family = self.terms.own_family
         pipelines = self.pipelines or (family.architecture.pipelines if family else PIPELINES[0])

@@ -1,5 +1,6 @@
 """Files on disk: reading in pieces, cloning, listing, and knowing beforehand that there is room."""
 
+import io
 import os
 import shutil
 import stat
@@ -8,12 +9,14 @@ import tempfile
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from publisher.errors import PublisherError
 from publisher.units import format_size
 
 # Small enough to stay in the CPU's cache between reading, hashing and writing.
 CHUNK_SIZE = 2**20
+_EAGER_BYTES = 2**25
 # Linux's request for a reflink, which Python names only from 3.12 on.
 _FICLONE = 0x40049409
 
@@ -23,6 +26,22 @@ def chunks_of(path: Path, offset: int = 0) -> Generator[bytes, None, None]:
         file.seek(offset)
         while chunk := file.read(CHUNK_SIZE):
             yield chunk
+
+
+class EagerWriter(io.BufferedWriter):
+    """A new file that goes to the disk while it is written, so that a final `fsync` has little to do."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path, "w"))
+        self._sent = 0
+
+    def write(self, data: Any, /) -> int:
+        count = super().write(data)
+        if sys.platform == "linux" and self.tell() - self._sent >= _EAGER_BYTES:
+            # This starts the writing, and frees the pages that are written already for the next ones.
+            os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            self._sent = self.tell()
+        return count
 
 
 def try_reflink(source: Path, target: Path) -> bool:

@@ -41,6 +41,7 @@ def _shared_metadata(featured: Facts, strictest: Facts, lineages: Sequence[Facts
     """The Hub shows one licence for the repository, which must not be the freest of its variants'."""
     metadata: dict[str, Any] = strictest.license_fields
     metadata |= {name: value for name, value in featured.metadata.items() if not name.startswith("license")}
+    metadata["tags"] = [tag for facts in lineages for tag in facts.metadata["tags"]]
     if len({repr(facts.base_fields) for facts in lineages}) > 1:
         # No one relation is true of them all.
         metadata.pop("base_model_relation", None)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from publisher.artifact.checksums import entry_of
-from publisher.artifact.documents import LEDGER, MAX_DOCUMENT_SIZE, encode
+from publisher.artifact.documents import LEDGER, encode
 from publisher.artifact.ledger import Ledger
 from publisher.artifact.parallel import stop_if_asked
 from publisher.artifact.verification import refuse
@@ -33,10 +33,10 @@ def uploads_of(files: Mapping[str, bytes]) -> dict[str, Upload]:
 def reused_files(source: Snapshot, paths: Collection[str]) -> Changes:
     """These files of a commit, for another commit in its repository. Large ones stay where they lie."""
     # The Hub's client would copy a small file by downloading it and committing whatever arrives.
-    large = [path for path in paths if path in source.files and source.files[path].size > MAX_DOCUMENT_SIZE]
+    large = source.repository.registry.large_files(source.repository.model, source.commit).intersection(paths)
     small = [path for path in paths if path not in large]
     read = dict(zip(small, source.repository.registry.each(source.document, small), strict=True))
-    return {**uploads_of(read), **dict.fromkeys(large, Stored(source.commit))}
+    return {**uploads_of(read), **dict.fromkeys(sorted(large), Stored(source.commit))}
 
 
 def attempts(subject: str) -> Iterator[int]:

@@ -105,7 +105,15 @@ def _copy_release(source: Snapshot, repository: Repository) -> Copied:
     folder = cache_area("copies") / key_of(repository.registry.location, repository.model, source.tag)
     files = folder / manifest.digest.removeprefix("sha256:")
 
+    origin = source.repository
+    local = {path: origin.registry.local_file(origin.model, source.commit, path) for path in source.files}
+    # From folder to folder, a file is verified as it is written, and needs no place in the cache.
+    in_place = {path: file for path, file in local.items() if file and not repo_id}
+
     def contents(paths: Collection[str]) -> Mapping[str, Path]:
+        if in_place:
+            refuse(source, unsafe_graphs({path: in_place[path] for path in paths}, manifest))
+            return in_place
         # Equal files are fetched once, and that one file is offered for each of their paths.
         groups = paths_by_content({path: source.files[path] for path in paths})
         fetched = {path: files / equal[0] for equal in groups.values() for path in equal}
@@ -114,8 +122,9 @@ def _copy_release(source: Snapshot, repository: Repository) -> Copied:
             refuse(source, unsafe_graphs(fetched, manifest))
         return fetched
 
+    ledger, unverified = source.ledger, str(source) if in_place else None
     offer = Offer(
-        manifest, documents, contents, source.ledger.signer, source.ledger.inputs, source.ledger.portable_card
+        manifest, documents, contents, ledger.signer, ledger.inputs, ledger.portable_card, unverified
     )
     with Lease() as lease, lease.collecting():
         hold(folder)

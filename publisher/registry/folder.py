@@ -12,15 +12,16 @@ import tempfile
 import time
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 import xxhash
 from pydantic import Field
 
-from publisher.artifact.disk import chunks_of, require_space
+from publisher.artifact.disk import EagerWriter, chunks_of, require_space
 from publisher.artifact.documents import LEDGER, decode, encode
 from publisher.artifact.manifest import FORMAT_VERSION, FileEntry, Record
 from publisher.artifact.parallel import reported
+from publisher.artifact.verification import compare_content, refuse
 from publisher.cache_entries import LITTER, sizes_in
 from publisher.errors import RegistryError, VerificationError
 from publisher.registry.interface import (
@@ -80,11 +81,14 @@ class FolderRegistry(Registry):
     def content_ids(self, model: str, commit: str) -> dict[str, str]:
         return dict(self._files(model, commit))
 
-    def stream(self, model: str, commit: str, path: str, offset: int = 0) -> Generator[bytes, None, None]:
+    def local_file(self, model: str, commit: str, path: str) -> Path:
         sha256 = self._files(model, commit).get(path)
         if sha256 is None:
             raise MissingFileError(f"{model} in {self.location} has no {path}.")
-        return chunks_of(self._existing_blob(model, sha256), offset)
+        return self._existing_blob(model, sha256)
+
+    def stream(self, model: str, commit: str, path: str, offset: int = 0) -> Generator[bytes, None, None]:
+        return chunks_of(self.local_file(model, commit, path), offset)
 
     def prepare(self, model: str, public: bool) -> None:
         folder = self._root / model
@@ -122,7 +126,8 @@ class FolderRegistry(Registry):
             if files != self._files(model, parent):
                 data = encode(_CommitFile(parent=parent, message=message, files=files))
                 refs.branches[branch] = hashlib.sha256(data).hexdigest()
-                self._write(model, self._blob(model, refs.branches[branch]), [data])
+                with self._writing(model, self._blob(model, refs.branches[branch])) as file:
+                    file.write(data)
 
     def create_tag(self, model: str, tag: str, commit: str) -> None:
         with self._editing(model) as refs:
@@ -187,9 +192,8 @@ class FolderRegistry(Registry):
             refs = Refs(dict(before.branches), dict(before.tags))
             yield refs
             if refs != before:
-                self._write(
-                    model, folder / _REFS, [encode(_RefsFile(branches=refs.branches, tags=refs.tags))]
-                )
+                with self._writing(model, folder / _REFS) as file:
+                    file.write(encode(_RefsFile(branches=refs.branches, tags=refs.tags)))
 
     def _store(self, model: str, branch: str, uploads: dict[str, Upload]) -> None:
         distinct = {upload.entry.sha256: (path, upload) for path, upload in uploads.items()}
@@ -200,8 +204,12 @@ class FolderRegistry(Registry):
         with upload_step(model, branch, size) as advance:
             for path, upload in lacking:
                 content = [upload.content] if isinstance(upload.content, bytes) else chunks_of(upload.content)
-                chunks = _checked(reported(content, advance), upload.entry, path)
-                self._write(model, self._blob(model, upload.entry.sha256), chunks)
+                chunks = reported(content, advance)
+                with self._writing(model, self._blob(model, upload.entry.sha256)) as file:
+                    if upload.origin is None:
+                        file.writelines(_checked(chunks, upload.entry, path))
+                    elif difference := compare_content(path, chunks, upload.entry, file):
+                        refuse(upload.origin, [difference])
 
     def _has(self, model: str, entry: FileEntry) -> bool:
         """A damaged blob counts as absent, so that publishing it again repairs it."""
@@ -212,11 +220,13 @@ class FolderRegistry(Registry):
             return False
         return True
 
-    def _write(self, model: str, target: Path, chunks: Iterable[bytes]) -> None:
+    @contextlib.contextmanager
+    def _writing(self, model: str, target: Path) -> Iterator[BinaryIO]:
+        """A file that becomes `target` once it is whole."""
         incoming = self._root / model / _INCOMING
         try:
-            with incoming.open("wb") as file:
-                file.writelines(chunks)
+            with EagerWriter(incoming) as file:
+                yield file
                 file.flush()
                 # Otherwise a power cut could leave refs that name a file which never reached the disk.
                 os.fsync(file.fileno())

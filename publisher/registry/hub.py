@@ -108,6 +108,9 @@ class HubRegistry(Registry):
     def tree(self, model: str, commit: str) -> dict[str, int]:
         return {file.path: file.size for file in self._files(model, commit)}
 
+    def large_files(self, model: str, commit: str) -> set[str]:
+        return {file.path for file in self._files(model, commit) if file.lfs or file.xet_hash}
+
     def content_ids(self, model: str, commit: str) -> dict[str, str]:
         return {file.path: file.blob_id for file in self._files(model, commit)}
 

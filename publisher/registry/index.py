@@ -25,10 +25,10 @@ class Placed(Record):
 
 
 class Served(Record):
-    """The release whose files main holds. `files` leaves out those that someone else had put there."""
+    """The variant whose files main holds, as of `commit`. `files` are those that publisher put there."""
 
     tag: str
-    digest: str
+    commit: str
     files: dict[str, Placed]
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from publisher import events
+from publisher.artifact.documents import MAX_DOCUMENT_SIZE
 from publisher.artifact.manifest import FileEntry
 from publisher.errors import RegistryError, VerificationError
 
@@ -51,10 +52,15 @@ class Refs:
 
 @dataclass(frozen=True)
 class Upload:
-    """Content, with the hashes that are known already."""
+    """Content, with the hashes that are known already.
+
+    With an `origin`, which names it in messages, the content is another registry's and is not yet verified.
+    Only a folder takes that.
+    """
 
     content: Path | bytes
     entry: FileEntry
+    origin: str | None = None
 
 
 @dataclass(frozen=True)
@@ -105,6 +111,14 @@ class Registry(ABC):
     @abstractmethod
     def tree(self, model: str, commit: str) -> dict[str, int]:
         """Each file's size."""
+
+    def local_file(self, model: str, commit: str, path: str) -> Path | None:
+        """Where the file lies, unverified, if that is on this machine."""
+        return None
+
+    def large_files(self, model: str, commit: str) -> set[str]:
+        """Those that another commit can list with no transfer."""
+        return {path for path, size in self.tree(model, commit).items() if size > MAX_DOCUMENT_SIZE}
 
     @abstractmethod
     def content_ids(self, model: str, commit: str) -> dict[str, str]:

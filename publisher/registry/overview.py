@@ -52,7 +52,11 @@ def update_overview(
 def files_on_main(repository: Repository) -> tuple[str, ...]:
     """Those that an update may write, for a dry run."""
     on_hub = repository.registry.repo_id(repository.model)
-    return CARD, INDEX, *([COUNTED_FILE, "the default variant's files"] if on_hub else [])
+    return (
+        CARD,
+        INDEX,
+        *([COUNTED_FILE, "* (if the default variant's files are not on main yet)"] if on_hub else []),
+    )
 
 
 def _live_aliases(

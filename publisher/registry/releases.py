@@ -26,7 +26,10 @@ _KEYS_KEPT = 10
 
 @dataclass(frozen=True)
 class Offer:
-    """An artifact for a branch. `contents` is asked only for the files that the branch lacks."""
+    """An artifact for a branch. `contents` is asked only for the files that the branch lacks.
+
+    `origin` is as in `Upload`.
+    """
 
     manifest: Manifest
     documents: dict[str, bytes]
@@ -34,6 +37,7 @@ class Offer:
     signer: str | None
     inputs: dict[str, str]
     portable_card: str
+    origin: str | None = None
 
 
 def release(
@@ -85,7 +89,7 @@ def release(
         if head and ledger == head.ledger and not (lacking or stale):
             return None
         contents = offer.contents(lacking)
-        uploads = {path: Upload(contents[path], files[path]) for path in lacking}
+        uploads = {path: Upload(contents[path], files[path], offer.origin) for path in lacking}
         return Move(message, ledger, {**uploads, **uploads_of(offer.documents), **dict.fromkeys(stale)})
 
     ledger = move_branch(repository, tag, decide).ledger

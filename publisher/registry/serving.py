@@ -70,7 +70,10 @@ def _entries(release: Snapshot) -> dict[str, FileEntry]:
 
 def serve(repository: Repository, release: Snapshot | None) -> Serving:
     """How to make main hold the release's files, or with None to take ours away."""
-    before, main = repository.index().served, _Main(repository)
+    before = repository.index().served
+    if (before and before.commit) == (release and release.commit):
+        return Serving(before)
+    main = _Main(repository)
     placed, entries = before.files if before else {}, _entries(release) if release else {}
     # Reading this one would count as a download. It never changes.
     counted = {} if COUNTED_FILE in main.ids or not release else {COUNTED_FILE: _COUNTED_CONTENT}
@@ -99,7 +102,7 @@ def serve(repository: Repository, release: Snapshot | None) -> Serving:
     if free:
         refuse(release, compare_tree(release))
     files = dict(sorted((kept | {path: wanted[path] for path in free}).items()))
-    served = Served(tag=release.tag, digest=release.manifest.digest, files=files)
+    served = Served(tag=release.tag, commit=release.commit, files=files)
     return Serving(served, {**uploads_of(counted), **reused_files(release, free), **dict.fromkeys(stale)})
 
 

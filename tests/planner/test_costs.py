@@ -57,6 +57,8 @@ def test_a_dry_run_lists_every_file_that_is_then_sent(tiny, hub, kind):
     recipe = write_recipe(Path(), source, {"a": variant}, **fields)
     options = {"to": "hf://acme", "check": "quick" if kind == "vae" else "none"}
     listed = [file for one in publisher.publish(recipe, dry_run=True, **options) for file in one.files]
+    # What main takes from the variant is listed as a whole. It must hide none of the variant's own.
+    listed.remove(next(one for one in listed if one.startswith("* ")))
     assert hub.repos == {}
 
     publisher.publish(recipe, **options)

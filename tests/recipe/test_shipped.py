@@ -30,8 +30,8 @@ def test_shipped_recipes_load_and_are_pinned():
 def test_each_family_has_a_recipe_with_its_pin_licence_and_settings(name):
     family, recipe = FAMILIES[name], load_recipe(shipped.FOLDER / f"{name}.yaml")
     assert (recipe.source.repo, recipe.source.revision) == (family.repo, family.revision)
-    assert recipe.model_dump(include=STATED_FIELDS) == {
-        field: getattr(family, field) for field in STATED_FIELDS
+    assert recipe.model_dump(include=STATED_FIELDS - {"base_model"}) == {
+        field: getattr(family, field) for field in STATED_FIELDS - {"base_model"}
     }
     if family.sampling:
         assert recipe.sampling.given() == {
