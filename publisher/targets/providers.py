@@ -217,6 +217,7 @@ _WEBGPU = Target(
     javascript=("onnxruntime-web", "webgpu"),
     # Its products add up in the type of their result. So far this changes that for weights in blocks only.
     provider_options={"enableMatmulFp32Accumulation": "1"},
+    fp16_sums=("Conv", "MatMul"),
     # Not MultiHeadAttention: on the one adapter tried, Mesa's lavapipe, its flash kernel is off by 6%.
     # Not BiasSplitGelu, which fails there in fp16.
     fused=_since(

@@ -81,6 +81,9 @@ def test_from_a_folder_and_from_the_hub(tiny, family, in_their_environment, tmp_
         for tag, folder in folders.items()
         for model, revision in ((str(folder), None), ("acme/tiny", tag))
     ]
+    # With no revision, each gets the variant that main serves.
+    on_main = (job for job in jobs if job["revision"] == "fp32-cpu" and job["consumer"] != "optimum_bound")
+    jobs += [job | {"revision": None, "output": f"main-{job['consumer']}.png"} for job in on_main]
     in_their_environment(Path(__file__).with_name("consume.py"), json.dumps(jobs))
 
     (expected,) = draw(torch_pipeline(tiny(family)), latents=torch.from_numpy(latents).float(), **SIZE)

@@ -5,6 +5,7 @@ import json
 import math
 import socket
 import threading
+import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -66,7 +67,8 @@ class Hub:
 
     `quota` is in bytes, and `bytes_per_second` slows uploads. `refs_lag` is how many answers old the list of
     refs is. With `xet_v2`, large files are committed by Xet's hash. `missing_routes` and `has_error_codes`
-    make it another maker's server.
+    make it another maker's server. Each answer waits `delay` seconds. A connection carries `download_rate`
+    bytes a second at most.
     """
 
     signature = "storage-signature"
@@ -82,7 +84,8 @@ class Hub:
         self.hides_sha256 = False
         self.ignores_ranges = False
         self.rate_limit_wait = 1
-        self.quota = self.commits_left = self.bytes_per_second = math.inf
+        self.quota = self.commits_left = self.bytes_per_second = self.download_rate = math.inf
+        self.delay = 0
         self.egress_is_spent = False
         self.refs_lag = 0
         self.xet_v2 = False
@@ -207,6 +210,7 @@ class _Handler(BaseHTTPRequestHandler):
         request.status = reply.status
         if fault == "lost":
             self.break_off("cut")
+        threading.Event().wait(hub.delay)
         self.send(request, reply, fault)
 
     do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = serve
@@ -267,9 +271,16 @@ class _Handler(BaseHTTPRequestHandler):
                         file.seek(reply.offset)
                         self.wfile.write(bytes([file.read(1)[0] ^ 1]) + file.read(count - 1))
                     else:
-                        self.connection.sendfile(file, reply.offset, count)
+                        self.send_file(file, reply.offset, count)
         if fault in ("cut", "stall"):
             self.break_off(fault)
+
+    def send_file(self, file, offset, count):
+        rate, began = self.server.hub.download_rate, time.monotonic()
+        for sent in range(0, count, 2**20):
+            size = min(2**20, count - sent)
+            threading.Event().wait(began + (sent + size) / rate - time.monotonic())
+            self.connection.sendfile(file, offset + sent, size)
 
     def break_off(self, fault):
         if fault == "stall":

@@ -109,3 +109,8 @@ def test_openvinos_plugin_and_its_older_wheel_draw_and_list_their_devices(tiny, 
         "OpenVINO has no device TPU. Choose from: CPU"
         in run("generate", folder, *options, "--device", "TPU").stderr
     )
+
+
+@pytest.mark.skipif(bool(INSTALLED), reason="it is about the providers that `make test-slow` sets up")
+def test_int8_passes_on_openvinos_provider(tiny, tmp_path):
+    require_native_checks(tmp_path, tiny("sd15"), "openvino", [{"precision": "int8"}], components=["unet"])

@@ -285,3 +285,16 @@ def test_a_folder_of_other_blobs_is_not_taken_for_a_registry(folder_site):
     Path("registry/demo/blobs", "a" * 64).write_text("mine")
     with pytest.raises(PublishError, match="holds other files"):
         folder_site.publish()
+
+
+def test_a_copy_between_folders_refuses_a_damaged_file_and_keeps_none_of_it(folder_site, tmp_path):
+    folder_site.publish(1)
+    blob = folder_site.blob(folder_site.repository.variant("fp32-cpu").files["unet/weights.pb"].sha256)
+    whole = blob.read_bytes()
+    blob.write_bytes(whole[::-1])
+    command = ("copy", "demo:fp32-cpu", "--from", folder_site.to, "--to", "mirror")
+    assert "changed: unet/weights.pb (another SHA-256)" in folder_site.run(*command, status=1).output
+    assert not (tmp_path / "mirror/demo/blobs" / blob.name).exists()
+    blob.write_bytes(whole)
+    folder_site.run(*command)
+    assert type(folder_site)("mirror").served() == 1
