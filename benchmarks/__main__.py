@@ -10,9 +10,7 @@ from benchmarks.report import chart, grid, table
 from benchmarks.suite import GROUPS, SD15_GROUPS, Suite
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument(
-    "sd15", type=Path, nargs="?", help="SD1.5 in diffusers layout, fp32, with no safety checker"
-)
+parser.add_argument("sd15", type=Path, nargs="?", help="SD1.5 in diffusers layout, with no safety checker")
 parser.add_argument("--sdxl", type=Path, help="SDXL in diffusers layout")
 parser.add_argument("--klein", type=Path, help="FLUX.2 klein 4B in diffusers layout")
 parser.add_argument("--transformers", nargs="+", type=Path, default=[], help="models to publish in 4 bits")
@@ -22,7 +20,10 @@ parser.add_argument(
 parser.add_argument("--peer", type=Path, default=Path(".venv-consumers/bin/python"), help="optimum's Python")
 parser.add_argument("--work", type=Path, help="a folder on a disk with 35 GB free")
 parser.add_argument("--recipes", nargs="+", type=Path, default=[], help="further recipes to time")
-parser.add_argument("--models", nargs="+", type=Path, default=[], help="folders to time every command on")
+parser.add_argument(
+    "--models", nargs="+", type=Path, default=[], help="folders or recipes to time every command on"
+)
+parser.add_argument("--check", choices=("none", "quick"), default="quick", help="the checks for --models")
 parser.add_argument("--only", nargs="*", choices=GROUPS, default=GROUPS)
 parser.add_argument("--chart", type=Path, help="an SVG file to write")
 args = parser.parse_args()
@@ -43,7 +44,9 @@ with tempfile.TemporaryDirectory(dir=args.work) as work:
         for row in getattr(suite, group)():
             rows.append(row)
             print(table([row]).rpartition("\n")[2], file=sys.stderr, flush=True)
-    columns = {model.name: dict(time_commands(model.resolve(), Path(work))) for model in args.models}
+    columns = {
+        model.stem: dict(time_commands(model.resolve(), Path(work), args.check)) for model in args.models
+    }
 print(table(rows))
 if columns:
     print(f"\n{grid(columns)}")

@@ -59,12 +59,13 @@ def median(measures: list[Measure]) -> Measure:
 
 @dataclass(frozen=True)
 class Graph:
-    """`mode` is one of `benchmarks.step`'s."""
+    """`mode` is one of `benchmarks.step`'s. Its last step's output is saved as `result`."""
 
     artifact: Path
     component: str
     mode: str = "cpu"
     size: int = 512
+    result: Path | None = None
 
     def start(self) -> tuple[subprocess.Popen, float]:
         """A process that has loaded it, and the seconds that this took."""
@@ -78,11 +79,12 @@ class Graph:
                 self.component,
                 str(self.size),
                 self.mode,
+                *([self.result] if self.result else []),
             ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
-            env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"},
+            env=os.environ | {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"},
         )
         return process, float(process.stdout.readline())
 
@@ -106,9 +108,9 @@ def loads(*graphs: Graph) -> list[Measure]:
     return [median(list(measures)) for measures in zip(*rounds, strict=True)]
 
 
-def steps(*graphs: Graph) -> list[Measure]:
+def steps(*graphs: Graph, count: int = _ROUNDS) -> list[Measure]:
     """The graphs take turns, so that a slow spell of the machine meets them all. The first turn warms up."""
     processes = [graph.start()[0] for graph in graphs]
-    _, *rounds = (list(map(_step, processes)) for _ in range(1 + _ROUNDS))
+    _, *rounds = (list(map(_step, processes)) for _ in range(1 + count))
     times = map(statistics.median, zip(*rounds, strict=True))
     return list(map(Measure, times, map(_stop, processes)))

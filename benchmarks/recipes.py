@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 
 
-def write_recipe(folder: Path, source: dict, variants: dict) -> Path:
+def write_recipe(folder: Path, source: dict, variants: dict, **fields) -> Path:
     path = folder / "recipe.yaml"
-    path.write_text(json.dumps({"name": "bench", "license": "mit", "source": source, "variants": variants}))
+    recipe = fields | {"name": "bench", "license": "mit", "source": source, "variants": variants}
+    path.write_text(json.dumps(recipe))
     return path

@@ -183,7 +183,7 @@ class CheckResult(Record):
 
     `relative_error` is that of the graph as it runs, and `unrounded_error` that of the same graph with
     nothing rounded. `projected_activation` is the largest fp16 value to expect in pictures of
-    `projected_side` pixels.
+    `projected_side` pixels. `fp16_sums_error` is the error to expect where matrix products add up in fp16.
 
     With weights in blocks, both errors are against the source with the same rounded weights, and `loss` is
     the error of the graph as it runs against the source itself.
@@ -196,6 +196,7 @@ class CheckResult(Record):
     relative_error: float
     tolerance: float
     unrounded_error: float | None = None
+    fp16_sums_error: float | None = None
     peak_activation: float | None = None
     projected_activation: float | None = None
     projected_side: int | None = None

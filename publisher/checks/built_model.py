@@ -59,7 +59,7 @@ class BuiltModel(Model):
         changed = onnx_with_fractions(path) if self.adds_fractions(name) else None
         if self.is_native:
             return unoptimized_graph(path, changed)
-        return EmulatedGraph(path, target=target, measuring=False, changed=changed)
+        return EmulatedGraph(path, measuring=False, changed=changed)
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,11 @@ That provider computes fp16 operators in fp32, and so hides overflow. Here each 
 as a GPU would store it, and its range becomes an output.
 """
 
-from collections.abc import Collection
-
+import numpy as np
 import onnx_ir as ir
 
 from publisher.checks.headroom import FP16_MAX
 from publisher.graph.emitter import FP16, FP32, INT64, NARROW_FLOATS, Emitter, dtype_of, scope_of
-from publisher.graph.passes.rewriting import inputs_of
 
 # These make no new values.
 _MOVING = {"Concat", "Expand", "Gather", "GatherND", "Identity", "Pad", "Reshape", "Resize", "Slice", "Split"}
@@ -39,27 +37,28 @@ def _rounded(emit: Emitter, value: ir.Value, dtype: ir.DataType) -> ir.Value:
     return emit.op("Cast", emit.op("Cast", value, to=int(dtype), dtype=dtype), to=int(FP32), dtype=FP32)
 
 
+def _is_matrix_product(node: ir.Node) -> bool:
+    return node.op_type == "MatMul" or tuple(node.attributes.get_ints("kernel_shape", ())) == (1, 1)
+
+
 def _with_error_of_sum(emit: Emitter, node: ir.Node) -> ir.Value:
     """A product's result, as far off as if each of its partial sums had been rounded to fp16.
 
     Rounding them all would take hundreds of times as long as the product. Their errors are independent, and
     their squares average half of the last one's. So n of them are the last one's times the root of n / 2.
     """
-    exact, first, second = node.outputs[0], *inputs_of(node)[:2]
-    if node.op_type == "Conv":
-        sizes = emit.op("Gather", emit.op("Shape", second, dtype=INT64), emit.ints(1, 2, 3))
-    else:
-        sizes = emit.op("Gather", emit.op("Shape", first, dtype=INT64), emit.ints(-1))
-    terms = emit.op("ReduceProd", emit.cast(sizes, FP32), keepdims=0)
+    exact, axis = node.outputs[0], 1 if node.op_type == "Conv" else -1
+    sizes = emit.op("Shape", node.inputs[0], dtype=INT64)
+    terms = emit.cast(emit.op("Gather", sizes, emit.constant(np.array(axis, np.int64))), FP32)
     growth = emit.op("Sqrt", emit.op("Mul", terms, emit.scalar(0.5, terms)))
     return emit.op("Add", exact, emit.op("Mul", emit.op("Sub", _rounded(emit, exact, FP16), exact), growth))
 
 
-def emulate_fp16(graph: ir.Graph, *, measuring: bool, fp16_sums: Collection[str] = ()) -> dict[str, str]:
+def emulate_fp16(graph: ir.Graph, *, measuring: bool, fp16_sums: bool = False) -> dict[str, str]:
     """Rewrite a graph of standard operators whose values all have types.
 
     If `measuring`, each fp16 result's peak becomes an output. Returns their names, with the module of each.
-    `fp16_sums` are the operators that add up in fp16.
+    With `fp16_sums`, matrix products and 1x1 convolutions add up in fp16.
     """
     emit = Emitter(graph)
     modules: dict[str, str] = {}
@@ -82,7 +81,7 @@ def emulate_fp16(graph: ir.Graph, *, measuring: bool, fp16_sums: Collection[str]
                     peak.name = f"peak_activation.{len(modules)}"
                     graph.outputs.append(peak)
                     modules[peak.name] = scope_of(node)
-                is_sum = dtype == FP16 and node.op_type in fp16_sums
+                is_sum = fp16_sums and dtype == FP16 and _is_matrix_product(node)
                 rounded = _rounded(emit, _with_error_of_sum(emit, node) if is_sum else output, dtype)
             for user, position in users:
                 user.replace_input_with(position, rounded)

@@ -102,6 +102,14 @@ def _run_emulated(subject: CheckedGraph, cases: Sequence[Case]) -> tuple[list[Ar
     return [outputs for outputs, _ in measured], ranges
 
 
+def _error_with_fp16_sums(subject: CheckedGraph, cases: Sequence[Case]) -> float:
+    """A sum of a thousand terms in fp16 is as coarse as one number in bf16, so it has that limit."""
+    graph = EmulatedGraph(subject.model, cases[0].expected, measuring=False, fp16_sums=True)
+    with _naming_failures(subject, [case.label for case in cases]):
+        results = [outputs for outputs, _ in graph.measure_all([case.inputs for case in cases])]
+    return float(f"{_compare(subject, cases, results, 'the CPU with sums in fp16', 'bf16'):.2g}")
+
+
 def _unrounded_error(subject: CheckedGraph, source: Unrounded) -> float | None:
     """Also holds each stored weight against the source's."""
     try:
@@ -192,6 +200,8 @@ def check(subject: CheckedGraph, cases: Sequence[Case]) -> CheckResult:
         if PRECISIONS[subject.precision].arithmetic != "fp32" or not native:
             results, ranges = _run_emulated(subject, cases)
             error = _compare(subject, cases, results, "the CPU", held_to.name)
+        if subject.precision == "fp16" and subject.target.fp16_sums:
+            ranges["fp16_sums_error"] = _error_with_fp16_sums(subject, cases)
         if native:
             name = "OpenVINO CPU" if subject.converted else subject.target.provider
             own = _run_natively(subject, cases)

@@ -129,7 +129,7 @@ def converted_graph(path: Path, converted: Path) -> SlicedGraph:
 class EmulatedGraph:
     """Fused operators expanded and fp16 emulated. `peaks` has each module's peak in the last call.
 
-    With a `target`, the results and the peaks show what its kernels keep in fp16.
+    With a `target`, the peaks include what its kernels keep in fp16.
     `changed` is a graph to run in place of the file's.
     """
 
@@ -140,17 +140,16 @@ class EmulatedGraph:
         *,
         target: Target | None = None,
         measuring: bool = True,
+        fp16_sums: bool = False,
         changed: onnx.ModelProto | None = None,
     ) -> None:
         proto = changed or _load(path)
         expose(proto.graph, exposed)
         model = ir.from_proto(proto)
-        if target and measuring:
+        if target:
             NarrowVariancePass(target.fp16_variances)(model)
         ExpansionPass(["LayerNormalization"])(model)
-        self._modules = emulate_fp16(
-            model.graph, measuring=measuring, fp16_sums=target.fp16_sums if target else ()
-        )
+        self._modules = emulate_fp16(model.graph, measuring=measuring, fp16_sums=fp16_sums)
         NameFixPass()(model)
         # The optimizer would undo the rounding, and copy every weight.
         self._graph = sliced_onnx(ir.to_proto(model), lambda part: cpu_session(path, part, optimized=False))

@@ -215,9 +215,10 @@ _WEBGPU = Target(
     # The largest buffer that every adapter must have.
     largest_scores=2**28,
     javascript=("onnxruntime-web", "webgpu"),
-    # Its products add up in the type of their result. So far this changes that for weights in blocks only.
+    # Its products add up in the type of their result. This changes that in the plugin 0.6, but in
+    # onnxruntime-web 1.31 only for weights in blocks.
     provider_options={"enableMatmulFp32Accumulation": "1"},
-    fp16_sums=("Conv", "MatMul"),
+    fp16_sums=True,
     # Not MultiHeadAttention: on the one adapter tried, Mesa's lavapipe, its flash kernel is off by 6%.
     # Not BiasSplitGelu, which fails there in fp16.
     fused=_since(

@@ -69,8 +69,8 @@ class Target:
     fp32_inside_norms: bool = False
     # The norms whose fp16 kernels are known to keep their variance in fp16.
     fp16_variances: Collection[str] = ()
-    # The products whose fp16 kernels are known to add up in fp16.
-    fp16_sums: Collection[str] = ()
+    # Whether its fp16 matrix products may add up in fp16.
+    fp16_sums: bool = False
 
     # For other people's graphs: further com.microsoft operators that it has; None where nobody lists them.
     other_fused: Collection[str] | None = ()

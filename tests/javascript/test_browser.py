@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import math
+import os
 import shutil
 
 import diffusers
@@ -15,6 +16,7 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 import publisher
+from publisher.checks.gate import relative_error
 from tests import models
 from tests.building import build, write_recipe
 from tests.drawing import PROMPT, SAME_IN_FP16, STEPS, built, draw, psnr, snippets, torch_pipeline
@@ -155,3 +157,32 @@ def test_the_cards_snippet(tiny, hub, page, tmp_path):
     with page.expect_console_message(lambda message: message.type == "log") as printed:
         page.add_script_tag(type="module", content=code.replace("https://huggingface.co", hub.url))
     assert printed.value.text == "1x3x32x32"
+
+
+@pytest.mark.skipif(not os.environ.get("PUBLISHER_TEST_LARGE"), reason="takes minutes on a software adapter")
+def test_attention_at_the_largest_size_fits_an_adapters_buffers(page, tmp_path):
+    blocks = {
+        "down_block_types": ["DownBlock2D"],
+        "up_block_types": ["UpBlock2D"],
+        "block_out_channels": [16],
+    }
+    config = blocks | {"attention_head_dim": 2, "norm_num_groups": 4}
+    source = models.make_pipeline("sd15", tmp_path / "source", unet=config)
+    build(tmp_path, source, WEBGPU, check="none", components=["unet"])
+    unet, random = diffusers.UNet2DConditionModel.from_pretrained(source / "unet"), torch.manual_seed(0)
+    # Unsplit, the scores would take 4 GiB.
+    inputs = {
+        "sample": torch.randn(2, 4, 128, 128, generator=random),
+        "timestep": torch.tensor([500.0]),
+        "encoder_hidden_states": torch.randn(2, 77, unet.config.cross_attention_dim, generator=random),
+    }
+    script = """async (rows) => {
+        const { Model, fromAddress } = await import("./model.js");
+        const model = await Model.open(fromAddress("../out/v"), () => {});
+        const { out_sample } = await model.run("unet", JSON.parse(rows), [128, 128]);
+        return JSON.stringify(out_sample.map((row) => [...row]));
+    }"""
+    rows = {name: tensor.reshape(len(tensor), -1).tolist() for name, tensor in inputs.items()}
+    actual = np.array(json.loads(page.evaluate(script, json.dumps(rows))))
+    with torch.no_grad():
+        assert relative_error(actual, unet(**inputs).sample.flatten(1).numpy()) < 1e-3

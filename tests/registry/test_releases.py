@@ -261,7 +261,7 @@ def test_a_licence_of_its_own_gets_a_name_and_a_link_without_a_build(site):
 
 def test_cleaning_frees_a_disk_that_has_no_byte_left(folder_site, monkeypatch):
     folder_site.publish(1), folder_site.publish(2)
-    blobs, usage, write = Path("registry/demo/blobs"), shutil.disk_usage("."), FolderRegistry._write
+    blobs, usage, write = Path("registry/demo/blobs"), shutil.disk_usage("."), FolderRegistry._writing
     capacity = sum(blob.stat().st_size for blob in blobs.iterdir())
 
     def disk_usage(_):
@@ -270,11 +270,11 @@ def test_cleaning_frees_a_disk_that_has_no_byte_left(folder_site, monkeypatch):
     def write_if_there_is_room(*arguments):
         if disk_usage(None).free <= 0:
             raise OSError(errno.ENOSPC, "No space left on device")
-        write(*arguments)
+        return write(*arguments)
 
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", disk_usage)
-        patch.setattr(FolderRegistry, "_write", write_if_there_is_room)
+        patch.setattr(FolderRegistry, "_writing", write_if_there_is_room)
         folder_site.run("clean", "releases", "--keep", 1, "--yes")
     assert disk_usage(None).free > 50_000
     assert (folder_site.served(), list(folder_site.refs.tags)) == (2, ["fp32-cpu.r2"])
