@@ -2,6 +2,7 @@
 # private storage of a free Hub account: see docs/nightly.md.
 destination: registry  # a folder, or hf://NAMESPACE
 visibility: private  # of new Hub repositories
+# publisher_url: https://example.org/publisher.git  # where the cards tell people to get publisher
 recipes:
   - recipes/sd14.yaml
   - recipes/sd15.yaml

@@ -1,6 +1,7 @@
 # The shipped recipes whose sources are gated. Accept each one's terms on the Hub, and set HF_TOKEN. Their
 # repositories stay private whatever `visibility` says: see docs/registry.md.
 destination: registry  # a folder, or hf://NAMESPACE
+# publisher_url: https://example.org/publisher.git  # where the cards tell people to get publisher
 recipes:
   - recipes/flux1-schnell.yaml
   - recipes/flux1-dev.yaml

@@ -2,6 +2,7 @@
 # account. registry-full.yaml and registry-gated.yaml have the other shipped recipes.
 destination: registry  # a folder, or hf://NAMESPACE
 visibility: private  # of new Hub repositories
+# publisher_url: https://example.org/publisher.git  # where the cards tell people to get publisher
 recipes:
   - recipes/sd15.yaml
   - recipes/sd15-inpaint.yaml

@@ -60,6 +60,7 @@ def _catalog_text(recipes: dict[str, Recipe]) -> str:
         "# What `publish` and the nightly workflow publish.\n"
         "destination: registry  # a folder, or hf://NAMESPACE; the workflow takes PUBLISH_TO\n"
         "visibility: private  # of new Hub repositories\n"
+        "# publisher_url: https://example.org/publisher.git  # where the cards tell people to get publisher\n"
     ) + yaml.safe_dump({"recipes": list(recipes), "aliases": aliases}, sort_keys=False, allow_unicode=True)
 
 
