@@ -57,7 +57,7 @@ class PictureGroups(Bench):
         yield Row("fp16-ir UNet: load", *loads(*pair), against, "1x")
         exact = self.work / "exact.npy"
         yield Row(
-            "fp16-ir UNet: step", *steps(replace(pair[0], mode="ir", result=exact), pair[1], count=1), against
+            "fp16-ir UNet: step", *steps(replace(pair[0], mode="ir", result=exact), pair[1], count=3), against
         )
         rivals = {"int8-cpu": "cpu", "int8-ir": "ir", "nncf": "intel"}
         graphs = [

@@ -338,5 +338,5 @@ def _refresh_overview(model: SelectedModel, decisions: list[Decision], replace_c
     except (PublisherError, OSError) as error:
         return [Outcome(model.recipe.name, OVERVIEW, "failed", str(error))]
     if changed and not any(map(_has_work, decisions)):
-        return [Outcome(model.recipe.name, OVERVIEW, "updated", "the overview card or an alias changed")]
+        return [Outcome(model.recipe.name, OVERVIEW, "updated", "the main branch or an alias changed")]
     return []

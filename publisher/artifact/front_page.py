@@ -96,7 +96,13 @@ class FrontPage:
         shared = {"overview": True, "is_served": self.is_served, "aliases": names, "lineages": lineages}
         shared |= {"variants": self._rows, "by_hardware": by_hardware}
 
+        unused = set(_SECTIONS)
+
         def section(mark: re.Match[str]) -> str:
+            # A frame may come from anyone's registry, and must not multiply the page.
+            if mark[1] not in unused:
+                return ""
+            unused.remove(mark[1])
             manifest = (strictest if mark[1] == "license" else featured).manifest
             values = values_for(manifest, Card(publisher_url=frame.publisher_url), self.repo_id)
             return render(f"overview/{mark[1]}.md", values | shared)

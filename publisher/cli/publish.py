@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @shared.rebuild_option
 @shared.public_option
 @shared.signing_options
-@click.option("--overview/--no-overview", default=True, help="Update the overview card and the aliases too.")
+@click.option("--overview/--no-overview", default=True, help="Update the main branch and the aliases too.")
 @shared.replace_card_option
 @click.option("--free-disk", is_flag=True, help="Delete each variant's files from the cache once it is done.")
 @shared.dry_run_option

@@ -44,6 +44,8 @@ _MOST_GROWTH = 4e9
 _CONVERSION_MEMORY = 1.1e9
 _PICTURE_MEMORY = 1.1e9
 _BYTES_PER_PIXEL = 4400
+# int8's calibration keeps the activations of three pictures for its backward pass.
+_CALIBRATION_MEMORY = 1.8e9
 # A network with more parameters is taken to draw 1024x1024, as SDXL does, and any other 512x512.
 _LARGE_NETWORK = 1.5e9
 # A CPU draws a card's samples with whole graphs.
@@ -120,6 +122,7 @@ def _memory(recipe: Recipe, variant: Variant, source: SourceEstimate, check: Che
     sizes = [sample.size or native for sample in samples] + [native] * (check == "full")
     pixels = max(map(math.prod, [variant.size] if variant.size else sizes), default=0)
     more = max(is_converted * _CONVERSION_MEMORY, pixels and _PICTURE_MEMORY + pixels * _BYTES_PER_PIXEL)
+    more = max(more, (variant.precision == "int8") * _CALIBRATION_MEMORY)
     sliced = _CHECKS_MEMORY + min(count * _CHECKS_BYTES_PER_PARAMETER, _MOST_GROWTH) + more
     if on_cpu and samples:
         # A CPU widens floats, and leaves blocks as they are.

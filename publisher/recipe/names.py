@@ -33,7 +33,7 @@ def name_problem(name: str) -> str | None:
 def tag_problem(tag: str) -> str | None:
     """Why this cannot name a variant or an alias, or None if it can."""
     if tag.lower() in ("main", "head"):
-        return "git and the overview card use this name"
+        return "git and the front page use this name"
     if _RELEASE_SUFFIX.search(tag):
         return "an ending such as .r3 names a release"
     if _COMMIT.fullmatch(tag):

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -15,7 +16,7 @@ from publisher.artifact.terms import Terms
 from publisher.artifact.verification import refuse, unsafe_graphs
 from publisher.cache import cache_area, entry_lock, key_of
 from publisher.cache_leases import Lease, hold
-from publisher.errors import RecipeError
+from publisher.errors import RecipeError, VerificationError
 from publisher.registry.branch import require_free_name
 from publisher.registry.overview import update_overview
 from publisher.registry.reference import Destination, open_registry, release_tag
@@ -68,8 +69,11 @@ def copy(
     mirror.registry.prepare(mirror.model, public)
     copied = [_copy_release(snapshot, mirror) for snapshot in snapshots]
     aliases = mirror.index().aliases | origin.index().aliases if everything else None
-    takes_text = everything or mirror.index().frame is None
-    update_overview(mirror, aliases, card=origin.index().frame if takes_text else None)
+    frame = None
+    # A release can be copied whatever has become of its repository's main branch.
+    with suppress(VerificationError):
+        frame = origin.index().frame if everything or mirror.index().frame is None else None
+    update_overview(mirror, aliases, card=frame)
     return copied
 
 

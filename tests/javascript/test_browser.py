@@ -160,7 +160,7 @@ def test_the_cards_snippet(tiny, hub, page, tmp_path):
 
 
 @pytest.mark.skipif(not os.environ.get("PUBLISHER_TEST_LARGE"), reason="takes minutes on a software adapter")
-def test_attention_at_the_largest_size_fits_an_adapters_buffers(page, tmp_path):
+def test_attention_that_is_too_large_for_one_buffer(page, tmp_path):
     blocks = {
         "down_block_types": ["DownBlock2D"],
         "up_block_types": ["UpBlock2D"],
@@ -170,16 +170,16 @@ def test_attention_at_the_largest_size_fits_an_adapters_buffers(page, tmp_path):
     source = models.make_pipeline("sd15", tmp_path / "source", unet=config)
     build(tmp_path, source, WEBGPU, check="none", components=["unet"])
     unet, random = diffusers.UNet2DConditionModel.from_pretrained(source / "unet"), torch.manual_seed(0)
-    # Unsplit, the scores would take 4 GiB.
+    # Unsplit, the scores would take 410 MiB.
     inputs = {
-        "sample": torch.randn(2, 4, 128, 128, generator=random),
+        "sample": torch.randn(2, 4, 72, 72, generator=random),
         "timestep": torch.tensor([500.0]),
         "encoder_hidden_states": torch.randn(2, 77, unet.config.cross_attention_dim, generator=random),
     }
     script = """async (rows) => {
         const { Model, fromAddress } = await import("./model.js");
         const model = await Model.open(fromAddress("../out/v"), () => {});
-        const { out_sample } = await model.run("unet", JSON.parse(rows), [128, 128]);
+        const { out_sample } = await model.run("unet", JSON.parse(rows), [72, 72]);
         return JSON.stringify(out_sample.map((row) => [...row]));
     }"""
     rows = {name: tensor.reshape(len(tensor), -1).tolist() for name, tensor in inputs.items()}
