@@ -111,7 +111,15 @@ def test_three_nights_send_exactly_what_changed(hub, tiny, tmp_path, monkeypatch
             "vae_decoder/model.onnx",
             "vae_decoder/weights.pb",
         ],
-        ["README.md", "publisher.json"],
+        # On main, the same two files are listed and not sent again.
+        [
+            "README.md",
+            "SHA256SUMS",
+            "manifest.json",
+            "publisher.json",
+            "vae_decoder/model.onnx",
+            "vae_decoder/weights.pb",
+        ],
     ]
 
 
