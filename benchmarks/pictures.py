@@ -1,15 +1,18 @@
 """The groups that draw pictures on the CPU."""
 
+import subprocess
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from benchmarks.bench import Bench, in_file_cache
 from benchmarks.measuring import Graph, Measure, Row, loads, measure, steps
-from publisher.checks.gate import relative_error
 
+_ERROR = (
+    "import sys, numpy; from publisher.checks.gate import relative_error; "
+    "print(relative_error(*map(numpy.load, sys.argv[1:])))"
+)
 _PROMPT = "a lighthouse on a cliff at sunset"
 _INTEL_PICTURE = (
     "import sys; from optimum.intel import OVDiffusionPipeline; "
@@ -17,6 +20,12 @@ _INTEL_PICTURE = (
     "OVDiffusionPipeline.from_pretrained(folder)(prompt=prompt, height=512, width=512, "
     "num_inference_steps=int(steps), guidance_scale=float(guidance)).images[0].save(file)"
 )
+
+
+def _relative_error(actual: Path, expected: Path) -> float:
+    """In a process of its own: each command's peak memory starts from this one's size."""
+    output = subprocess.run([sys.executable, "-c", _ERROR, actual, expected], capture_output=True, check=True)
+    return float(output.stdout)
 
 
 class PictureGroups(Bench):
@@ -65,7 +74,7 @@ class PictureGroups(Bench):
             for name, mode in rivals.items()
         ]
         *times, peer = steps(*graphs, count=3)
-        *errors, peer_error = (relative_error(np.load(graph.result), np.load(exact)) for graph in graphs)
+        *errors, peer_error = (_relative_error(graph.result, exact) for graph in graphs)
         for tag, time, error in zip(rivals, times, errors, strict=False):
             yield Row(
                 f"{tag} UNet: step, error {error:.1e}", time, peer, f"NNCF, error {peer_error:.1e}", "1.15x"
