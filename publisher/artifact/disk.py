@@ -6,10 +6,10 @@ import shutil
 import stat
 import sys
 import tempfile
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from publisher.errors import PublisherError
 from publisher.units import format_size
@@ -26,6 +26,13 @@ def chunks_of(path: Path, offset: int = 0) -> Generator[bytes, None, None]:
         file.seek(offset)
         while chunk := file.read(CHUNK_SIZE):
             yield chunk
+
+
+def written_to(chunks: Iterable[bytes], file: BinaryIO) -> Iterator[bytes]:
+    """The same chunks, each written to the file as it goes by."""
+    for chunk in chunks:
+        file.write(chunk)
+        yield chunk
 
 
 class EagerWriter(io.BufferedWriter):

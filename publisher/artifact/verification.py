@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import Literal
 
 from publisher import events
 from publisher.artifact.checksums import entry_of, sha256sums
@@ -87,10 +87,8 @@ def compare_files(folder: Path, expected: Mapping[str, FileEntry], label: str) -
         return [found for found in for_each_file(compare, expected) if found]
 
 
-def compare_content(
-    path: str, chunks: Iterable[bytes], entry: FileEntry, copy_to: BinaryIO | None = None
-) -> Difference | None:
-    """Hashes each chunk on another thread, while it is copied and the next one arrives."""
+def compare_content(path: str, chunks: Iterable[bytes], entry: FileEntry) -> Difference | None:
+    """Hashes each chunk on another thread while the next one arrives."""
     sha256, size = hashlib.sha256(), 0
     hashing: Future[None] | None = None
     with ThreadPoolExecutor(1) as pool:
@@ -101,8 +99,6 @@ def compare_content(
             if hashing:
                 hashing.result()
             hashing = pool.submit(sha256.update, chunk)
-            if copy_to:
-                copy_to.write(chunk)
     if (size, sha256.hexdigest()) != (entry.size, entry.sha256):
         return Difference(path, "changed", "another SHA-256")
     return None

@@ -17,7 +17,7 @@ from typing import Annotated, BinaryIO
 import xxhash
 from pydantic import Field
 
-from publisher.artifact.disk import EagerWriter, chunks_of, require_space
+from publisher.artifact.disk import EagerWriter, chunks_of, require_space, written_to
 from publisher.artifact.documents import LEDGER, decode, encode
 from publisher.artifact.manifest import FORMAT_VERSION, FileEntry, Record
 from publisher.artifact.parallel import reported
@@ -208,7 +208,7 @@ class FolderRegistry(Registry):
                 with self._writing(model, self._blob(model, upload.entry.sha256)) as file:
                     if upload.origin is None:
                         file.writelines(_checked(chunks, upload.entry, path))
-                    elif difference := compare_content(path, chunks, upload.entry, file):
+                    elif difference := compare_content(path, written_to(chunks, file), upload.entry):
                         refuse(upload.origin, [difference])
 
     def _has(self, model: str, entry: FileEntry) -> bool:

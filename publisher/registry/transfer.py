@@ -4,13 +4,12 @@ import contextlib
 import functools
 import itertools
 import tempfile
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 from publisher import events
 from publisher.artifact.checksums import entry_of, sha256sums
-from publisher.artifact.disk import chunks_of, require_space, try_reflink
+from publisher.artifact.disk import chunks_of, require_space, try_reflink, written_to
 from publisher.artifact.documents import CHECKSUMS, LEDGER
 from publisher.artifact.equal_files import paths_by_content
 from publisher.artifact.manifest import FileEntry
@@ -125,14 +124,8 @@ def _complete(
         file = stack.enter_context(target.open("ab"))
         start = stack.enter_context(contextlib.closing(chunks_of(target)))
         rest = stack.enter_context(contextlib.closing(source(held))) if held < entry.size else ()
-        chunks = itertools.chain(reported(start, advance), _written(reported(rest, advance), file))
+        chunks = itertools.chain(reported(start, advance), written_to(reported(rest, advance), file))
         return compare_content(path, chunks, entry)
-
-
-def _written(chunks: Iterable[bytes], file: BinaryIO) -> Iterator[bytes]:
-    for chunk in chunks:
-        file.write(chunk)
-        yield chunk
 
 
 def verify_release(snapshot: Snapshot) -> Report:
